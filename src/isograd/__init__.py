@@ -1,0 +1,11 @@
+"""One experiment, any layout, the same gradients."""
+
+import importlib
+from types import ModuleType
+
+
+def __getattr__(name: str) -> ModuleType:
+    # Loaded on first use, so that `isograd --help` never imports torch.
+    if name in ("comm", "data", "losses", "parallel"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
