@@ -1,0 +1,184 @@
+"""The softmax contrastive loss (InfoNCE, CLIP), computed tile by tile."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.distributed import ProcessGroup
+
+from isograd.comm.gathering import gather_described
+from isograd.comm.groups import rank, world_size
+from isograd.comm.shares import Shares, describe_shares
+from isograd.losses.tiles import negative_logit_tiles
+
+# Logits are kept in base 2, whose exponential is the cheaper one.
+_LOG_2 = math.log(2)
+# Smaller terms are far below rounding, and would become denormals, which are very slow on CPUs.
+_LOWEST_EXPONENT = -80.0
+
+
+def softmax_contrastive(
+    a: Tensor,
+    b: Tensor,
+    scale: Tensor | float,
+    *,
+    symmetric: bool = True,
+    group: ProcessGroup | None = None,
+    grad_reduction: Literal["mean", "sum"] = "mean",
+) -> Tensor:
+    """The mean cross-entropy of `scale * a @ b.T` over all ranks' pairs. Collective, in backward too.
+
+    Args:
+        a, b: This rank's rows, both [n, d]; row i of each is a pair. n may differ by rank, or be 0.
+        scale: What multiplies the similarities (not its logarithm). A number or a one-element tensor.
+        symmetric: Average a → b and b → a. Otherwise only a → b.
+        grad_reduction: How the caller combines parameter gradients over ranks: "mean" (stock DDP
+            and FSDP) or "sum". Either way the combined gradient is the true one, the scale's included.
+
+    Returns:
+        The global loss, the same on every rank, in float32 (float64 for float64 inputs).
+    """
+    if grad_reduction not in ("mean", "sum"):
+        raise ValueError(f'grad_reduction is {grad_reduction!r}. Use "mean" or "sum".')
+    a_shares, b_shares = describe_shares([a, b], group)
+    counts = _pair_counts(a_shares, b_shares)
+    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
+    scale = torch.as_tensor(scale, dtype=dtype, device=a.device)
+    if scale.numel() != 1:
+        raise ValueError(f"scale must be one number, but has shape {tuple(scale.shape)}.")
+    all_b = b.to(dtype)
+    if len(counts) > 1:
+        all_b = gather_described(all_b, b_shares, group)
+    offset = sum(counts[: rank(group)])
+    grad_factor = len(counts) if grad_reduction == "mean" else 1
+    return _TiledSoftmax.apply(a.to(dtype), all_b, scale.reshape(()), offset, symmetric, group, grad_factor)
+
+
+def _pair_counts(a: Shares, b: Shares) -> list[int]:
+    if a.shapes != b.shapes or any(len(shape) != 2 for shape in a.shapes):
+        raise ValueError(
+            f"a and b must both be [pairs, features]. By rank, a is {list(a.shapes)} and b is {list(b.shapes)}."
+        )
+    counts = a.lengths(0)
+    if sum(counts) == 0:
+        raise ValueError("No rank has a pair, so the mean loss is undefined.")
+    return counts
+
+
+@dataclass
+class _Softmax:
+    """The running softmax of each row, or of each column.
+
+    The positive is kept out of `mass`. Its gradient is then `-mass / total` rather than
+    `p - 1`, which loses every digit once the model is confident.
+    """
+
+    positive: Tensor  # the pair's own logit
+    peak: Tensor  # the largest logit so far
+    mass: Tensor  # the negatives' sum of 2 ** (logit - peak)
+
+    def absorb(self, logits: Tensor, part: slice, dim: int, out: Tensor) -> None:
+        peak = torch.maximum(self.peak[part], logits.amax(dim))
+        added = _exponentiate(logits, peak.unsqueeze(dim), out).sum(dim)
+        self.mass[part] = self.mass[part] * (self.peak[part] - peak).exp2() + added
+        self.peak[part] = peak
+
+    def merge_ranks(self, group: ProcessGroup | None) -> None:
+        """Combine columns, of which each rank has seen only its own rows. Collective."""
+        peak = self.peak.clone()
+        dist.all_reduce(peak, dist.ReduceOp.MAX, group)
+        sums = torch.stack([self.positive, self.mass * (self.peak - peak).exp2()])
+        dist.all_reduce(sums, group=group)
+        self.positive, self.peak, self.mass = sums[0], peak, sums[1]
+
+    def losses(self) -> Tensor:
+        lead = (self.peak - self.positive) * _LOG_2
+        return lead + torch.log1p(self.mass + torch.expm1(-lead))
+
+    def inverse_total(self) -> Tensor:
+        return (self.mass + (self.positive - self.peak).exp2()).reciprocal()
+
+
+def _exponentiate(logits: Tensor, peak: Tensor, out: Tensor) -> Tensor:
+    return torch.sub(logits, peak, out=out).clamp_min_(_LOWEST_EXPONENT).exp2_()
+
+
+class _TiledSoftmax(torch.autograd.Function):
+    """This rank's rows `a` [n, d] against everyone's `b` [N, d].
+
+    Forward returns the global loss. Backward returns the part of its gradient that flows
+    through this rank's n x N logits, so the parts of all ranks add up to the whole.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        a: Tensor,
+        b: Tensor,
+        scale: Tensor,
+        offset: int,
+        symmetric: bool,
+        group: ProcessGroup | None,
+        grad_factor: int,
+    ) -> Tensor:
+        own = slice(offset, offset + len(a))
+        with torch.autocast(a.device.type, enabled=False):
+            positive = torch.linalg.vecdot(a, b[own]) * (scale / _LOG_2)
+            by_row = _Softmax(positive, positive.clone(), a.new_zeros(len(a)))
+            lowest = b.new_full((len(b),), torch.finfo(b.dtype).min)
+            by_column = _Softmax(b.new_zeros(len(b)), lowest, b.new_zeros(len(b)))
+            by_column.positive[own] = by_column.peak[own] = positive
+            for tile in negative_logit_tiles(a, b, scale / _LOG_2, offset):
+                if symmetric:
+                    by_column.absorb(tile.logits, tile.columns, dim=0, out=tile.scratch)
+                by_row.absorb(tile.logits, tile.rows, dim=1, out=tile.logits)
+
+        total = by_row.losses().sum()
+        if world_size(group) > 1:
+            dist.all_reduce(total, group=group)
+            if symmetric:
+                by_column.merge_ranks(group)
+        if symmetric:
+            total += by_column.losses().sum()
+        terms = len(b) * (2 if symmetric else 1)
+        ctx.save_for_backward(a, b, scale)
+        ctx.state = (by_row, by_column if symmetric else None, own, grad_factor / terms)
+        return total / terms
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        a, b, scale = ctx.saved_tensors
+        by_row, by_column, own, factor = ctx.state
+        wants_a, wants_b, wants_scale = ctx.needs_input_grad[:3]
+        row_weight = by_row.inverse_total()
+        positive_weight = -by_row.mass * row_weight
+        if by_column is not None:
+            column_weight = by_column.inverse_total()
+            positive_weight -= (by_column.mass * column_weight)[own]
+
+        with torch.autocast(a.device.type, enabled=False):
+            # With G the loss's gradient for the logits, these become G @ b and G.T @ a.
+            pull_a, pull_b = positive_weight[:, None] * b[own], torch.zeros_like(b)
+            torch.mul(positive_weight[:, None], a, out=pull_b[own])
+            for rows, columns, logits, scratch in negative_logit_tiles(a, b, scale / _LOG_2, own.start):
+                if by_column is not None:
+                    _exponentiate(logits, by_column.peak[columns], out=scratch)
+                weights = _exponentiate(logits, by_row.peak[rows, None], out=logits)
+                weights.mul_(row_weight[rows, None])
+                if by_column is not None:
+                    weights.addcmul_(scratch, column_weight[columns])
+                if wants_a or wants_scale:
+                    pull_a[rows].addmm_(weights, b[columns])
+                if wants_b:
+                    pull_b[columns].addmm_(weights.T, a[rows])
+
+        upstream = grads[0] * factor
+        grad_scale = (pull_a * a).sum() * upstream if wants_scale else None
+        grad_a = pull_a.mul_(upstream * scale) if wants_a else None
+        grad_b = pull_b.mul_(upstream * scale) if wants_b else None
+        return grad_a, grad_b, grad_scale, None, None, None, None

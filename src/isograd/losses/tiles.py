@@ -1,0 +1,37 @@
+"""Walk one rank's rows of the logit matrix, a tile at a time."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+# Rows and columns. A CPU tile must stay in cache; an accelerator's must outlast a kernel launch.
+CPU_TILE = (1024, 1024)
+ACCELERATOR_TILE = (4096, 8192)
+
+
+class Tile(NamedTuple):
+    rows: slice
+    columns: slice
+    logits: Tensor
+    scratch: Tensor  # shaped like `logits`
+
+
+def negative_logit_tiles(a: Tensor, b: Tensor, scale: Tensor, offset: int) -> Iterator[Tile]:
+    """Tiles of `scale * a @ b.T`, with -inf where row i meets its positive, column `offset + i`.
+
+    All tiles share two buffers, which the caller may overwrite.
+    """
+    height, width = CPU_TILE if a.device.type == "cpu" else ACCELERATOR_TILE
+    buffers = a.new_empty(2, min(height, len(a)) * min(width, len(b)))
+    for top in range(0, len(a), height):
+        rows = slice(top, top + height)
+        scaled = a[rows] * scale
+        for left in range(0, len(b), width):
+            columns = slice(left, left + width)
+            shape = (len(scaled), len(b[columns]))
+            logits, scratch = (buffer[: shape[0] * shape[1]].view(shape) for buffer in buffers)
+            torch.mm(scaled, b[columns].T, out=logits)
+            logits.diagonal(offset + top - left).fill_(-torch.inf)
+            yield Tile(rows, columns, logits, scratch)

@@ -1,0 +1,66 @@
+"""Run a function on real gloo ranks, forked from a server that has already paid for the imports."""
+
+import multiprocessing
+import pickle
+import tempfile
+import time
+import traceback
+from datetime import timedelta
+from multiprocessing.connection import wait
+
+import torch
+import torch.distributed as dist
+
+from isograd.launch.process import Process
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["tests.preload"])
+
+
+def run_ranks(world_size, function, *args, timeout=240):
+    """What `function(*args)` returns on each rank. One rank runs with no process group."""
+    with tempfile.TemporaryDirectory() as folder:
+        pipes = [_context.Pipe(duplex=False) for _ in range(world_size)]
+        processes = [
+            _context.Process(target=_main, args=(rank, world_size, folder, writer, function, args))
+            for rank, (_, writer) in enumerate(pipes)
+        ]
+        try:
+            for process, (_, writer) in zip(processes, pipes, strict=True):
+                process.start()
+                writer.close()
+            return _collect([reader for reader, _ in pipes], time.monotonic() + timeout)
+        finally:
+            for process in processes:
+                process.kill()
+                process.join()
+
+
+def this_process(device="cpu"):
+    if not dist.is_initialized():
+        return Process(device=device)
+    return Process(dist.get_rank(), dist.get_world_size(), dist.get_rank(), dist.get_world_size(), device=device)
+
+
+def _collect(readers, deadline):
+    results = {}
+    while pending := [reader for reader in readers if reader not in results]:
+        ready = wait(pending, max(0, deadline - time.monotonic()))
+        assert ready, f"ranks {[readers.index(reader) for reader in pending]} hang"
+        for reader in ready:
+            failure, results[reader] = pickle.loads(reader.recv_bytes())
+            assert not failure, f"rank {readers.index(reader)}:\n{failure}"
+    return [results[reader] for reader in readers]
+
+
+def _main(rank, world_size, folder, pipe, function, args):
+    try:
+        torch.set_num_threads(1)
+        if world_size > 1:
+            dist.init_process_group(
+                "gloo", f"file://{folder}/store", timedelta(seconds=200), world_size=world_size, rank=rank
+            )
+        pipe.send_bytes(pickle.dumps((None, function(*args))))
+    except BaseException:
+        pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
+    time.sleep(300)  # until killed, so that no peer sees a closed connection first
