@@ -1,0 +1,2 @@
+# Ranks on this machine, or those that torchrun started.
+nproc: 1

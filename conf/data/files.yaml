@@ -1,0 +1,2 @@
+# A CSV of image paths and captions, at data.path.
+_target_: isograd.data.read_files

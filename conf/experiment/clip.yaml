@@ -1,0 +1,8 @@
+# @package _global_
+# CLIP on your own table: set data.path, and model.path to fine-tune (with a lower optim.lr, such as 1e-5).
+optim:
+  lr: 5e-4
+  warmup_steps: 100
+train:
+  batch_size: 256
+  epochs: 1

@@ -1,0 +1,2 @@
+# Weights, gradients and optimiser state are split over all ranks.
+strategy: fsdp

@@ -1,0 +1,1 @@
+"""The typed schema and its checks. Nothing here imports torch."""

@@ -1,0 +1,85 @@
+"""From what Hydra composed to frozen, checked dataclasses."""
+
+import dataclasses
+import difflib
+from pathlib import Path
+from typing import Any, cast
+
+from omegaconf import DictConfig, ListConfig, OmegaConf
+from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
+
+from isograd.config.checks import check
+from isograd.config.schema import Config, settings
+from isograd.errors import ConfigError
+
+
+def schema_node() -> DictConfig:
+    """The schema as a typed node that overrides may write to."""
+    node = OmegaConf.structured(Config())
+    _thaw(node)
+    return node
+
+
+def build_config(composed: DictConfig) -> Config:
+    try:
+        # Merged again, because `+key=value` and a user's own primary config get past Hydra's schema.
+        plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        typed = OmegaConf.to_container(OmegaConf.merge(schema_node(), cast(dict[str, Any], plain)))
+    except OmegaConfBaseException as error:
+        raise explain(error) from error
+    config = _with_absolute_paths(_freeze(Config(), typed))
+    check(config)
+    return config
+
+
+def to_yaml(config: Config) -> str:
+    return OmegaConf.to_yaml(dataclasses.asdict(config))
+
+
+def explain(error: OmegaConfBaseException) -> ConfigError:
+    key = str(error.full_key or error.key or "")
+    if isinstance(error, ConfigAttributeError | ConfigKeyError):
+        return unknown_key(key)
+    reason = str(error).splitlines()[0].rstrip(".")
+    return ConfigError(key.partition("[")[0], f"{key}: {reason}." if key else f"{reason}.")
+
+
+def unknown_key(key: str) -> ConfigError:
+    known = [name for name, _, _ in settings(Config())]
+    if key.rpartition(".")[0].endswith(".args"):
+        return ConfigError(key, f"{key} is not set yet. Add it with a plus: +{key}=VALUE.")
+    elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
+    sections = sorted({name.rpartition(".")[0] for name in known})
+    close = elsewhere or difflib.get_close_matches(key, known + sections, n=1, cutoff=0.75)
+    advice = f"Did you mean {close[0]}?" if close else "--help lists them all."
+    return ConfigError(key, f"{key} is not a setting. {advice}")
+
+
+def _thaw(node: Any) -> None:
+    if isinstance(node, DictConfig | ListConfig):
+        OmegaConf.set_readonly(node, None)
+    if isinstance(node, DictConfig):
+        for _, child in node.items_ex(resolve=False):
+            _thaw(child)
+
+
+def _freeze(default: Any, value: Any) -> Any:
+    if dataclasses.is_dataclass(default) and not isinstance(default, type):
+        return type(default)(**{name: _freeze(getattr(default, name), item) for name, item in value.items()})
+    return tuple(value) if isinstance(value, list) else value
+
+
+def _with_absolute_paths(config: Config) -> Config:
+    """So that the stored config repeats the run from any working directory."""
+
+    def absolute(path: str | None) -> str | None:
+        expanded = Path(path or "").expanduser()
+        return str(expanded.absolute()) if path and expanded.exists() else path
+
+    data = config.data
+    return dataclasses.replace(
+        config,
+        run_dir=config.run_dir and str(Path(config.run_dir).expanduser().absolute()),
+        model=dataclasses.replace(config.model, path=absolute(config.model.path)),
+        data=dataclasses.replace(data, path=absolute(data.path), eval_path=absolute(data.eval_path)),
+    )

@@ -1,0 +1,146 @@
+"""Every setting, with its type, default, bounds and meaning."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import Field, dataclass, field
+from typing import Any
+
+
+def _key(default: Any, doc: str, **bounds: Any) -> Any:
+    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below` and `length`."""
+    return field(default=default, metadata={"doc": doc, **bounds})
+
+
+@dataclass(frozen=True)
+class ClusterConfig:
+    nproc: int = _key(1, "Ranks to start. Under torchrun the environment decides.", at_least=1, at_most=1024)
+    device: str = _key("auto", "`auto` is CUDA if there is one.", choices=("auto", "cpu", "cuda"))
+    timeout_s: float = _key(1800.0, "How long a rank waits for the others.", at_least=1, at_most=10**7)
+
+
+@dataclass(frozen=True)
+class ParallelismConfig:
+    strategy: str = _key("ddp", "Set by `parallelism=`.", choices=("ddp", "fsdp", "hsdp"))
+    shard_size: int | None = _key(None, "`hsdp`: ranks that share one copy. Null: a node.", at_least=1)
+    reshard_after_forward: bool = _key(
+        True, "When sharded: free each layer's weights until backward. False is faster and holds more."
+    )
+
+
+@dataclass(frozen=True)
+class TowerConfig:
+    width: int = _key(512, "Hidden size.", at_least=1)
+    layers: int = _key(12, "Transformer layers.", at_least=1)
+    heads: int = _key(8, "Attention heads.", at_least=1)
+    mlp_width: int = _key(2048, "Feed-forward size.", at_least=1)
+
+
+@dataclass(frozen=True)
+class ArchitectureConfig:
+    embed_dim: int = _key(512, "Size of the shared embedding.", at_least=1)
+    image_size: int = _key(224, "Side of the square input.", at_least=1, at_most=4096)
+    patch_size: int = _key(32, "Side of a patch.", at_least=1)
+    vocab_size: int = _key(49408, "Most tokens to learn from the captions.", at_least=514)
+    context_length: int = _key(77, "Most tokens in a caption.", at_least=3)
+    vision: TowerConfig = TowerConfig(width=768, heads=12, mlp_width=3072)
+    text: TowerConfig = TowerConfig()
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    path: str | None = _key(None, "A Hub name or folder of a CLIP. Null: random weights, shaped by `arch`.")
+    dropout: float | None = _key(None, "Every dropout rate. Null: the model's own.", at_least=0, below=1)
+    dtype: str = _key(
+        "float32",
+        "Of the exported weights. Trained weights are always float32.",
+        choices=("float32", "bfloat16", "float16"),
+    )
+    arch: ArchitectureConfig = ArchitectureConfig()
+
+
+@dataclass(frozen=True)
+class ColumnsConfig:
+    image: str = _key("image", "The column of image paths, relative to the table.")
+    text: str = _key("text", "The column of captions.")
+
+
+FILES_READER = "isograd.data.read_files"
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    _target_: str = _key(FILES_READER, "The reader. Set by `data=`, or name your own.")
+    args: dict[str, Any] = field(default_factory=dict, metadata={"doc": "Further keyword arguments of the reader."})
+    path: str | None = _key(None, "The training table, or Fashion-MNIST's folder.")
+    eval_path: str | None = _key(None, "The evaluation table. Null: no evaluation.")
+    columns: ColumnsConfig = ColumnsConfig()
+    augment: bool = _key(True, "False: images get the model's own processor, as in evaluation.")
+    min_crop_area: float = _key(0.9, "A random crop keeps at least this. 1: no crop.", above=0, at_most=1)
+    flip: bool = _key(False, "Mirror half the images.")
+    shift: float = _key(0.0, "Move images by up to this share of their side.", at_least=0, at_most=0.5)
+    max_length: int | None = _key(None, "Tokens kept of a caption. Null: the model's limit.", at_least=3)
+    workers: int = _key(2, "Loader processes per rank. 0 loads in the rank.", at_least=0, at_most=256)
+
+
+@dataclass(frozen=True)
+class LossConfig:
+    scale: float | None = _key(None, "A fixed logit scale. Null: learn the model's own.", above=0)
+    max_scale: float | None = _key(100.0, "The learned scale is held below this. Null: free.", above=0)
+    symmetric: bool = _key(True, "Both directions. False: image → text only.")
+
+
+@dataclass(frozen=True)
+class OptimConfig:
+    _target_: str = _key("torch.optim.AdamW", "The optimiser class. Set by `optim=`, or name your own.")
+    args: dict[str, Any] = field(default_factory=dict, metadata={"doc": "Further keyword arguments of the optimiser."})
+    lr: float = _key(5e-4, "Peak learning rate, for all parameters.", at_least=0)
+    weight_decay: float = _key(0.0, "On matrices; never on biases, gains or the scale.", at_least=0)
+    betas: tuple[float, ...] | None = _key(None, "`adamw`. Null: torch's.", at_least=0, below=1, length=2)
+    eps: float | None = _key(None, "`adamw`. Null: torch's.", above=0)
+    momentum: float | None = _key(None, "`sgd`. Null: none.", at_least=0, below=1)
+    clip_norm: float | None = _key(1.0, "Largest global gradient norm. Null: off.", above=0)
+    schedule: str = _key("cosine", "After warm-up.", choices=("constant", "cosine", "linear"))
+    warmup_steps: int = _key(0, "Linear warm-up. It may outlast the run.", at_least=0)
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    batch_size: int = _key(256, "Pairs per step, over all ranks.", at_least=2)
+    micro_batch_size: int | None = _key(None, "Most rows per forward pass. Null: a rank's share.", at_least=1)
+    steps: int | None = _key(None, "When given, wins over `epochs`.", at_least=1, at_most=10**12)
+    epochs: int | None = _key(1, "Each drops its short last batch.", at_least=1, at_most=10**9)
+    precision: str = _key("auto", "`auto` is bf16 on a GPU that has it, else fp32.", choices=("auto", "fp32", "bf16"))
+    activation_checkpointing: bool = _key(False, "Recompute each layer in backward, to save memory.")
+    compile: bool = _key(False, "`torch.compile` each layer.")
+    max_skipped_steps: int = _key(3, "This many non-finite gradients in a row stop the run.", at_least=1)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int | None = _key(None, "In steps. The last step is always evaluated; null or 0: only it.", at_least=0)
+
+
+@dataclass(frozen=True)
+class Config:
+    run_dir: str = _key(
+        "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}", "Where the run is written. In a sweep, the runs' parent."
+    )
+    seed: int = _key(0, "Of weights, order, augmentation and dropout.", at_least=0, below=2**63)
+    cluster: ClusterConfig = ClusterConfig()
+    parallelism: ParallelismConfig = ParallelismConfig()
+    model: ModelConfig = ModelConfig()
+    data: DataConfig = DataConfig()
+    loss: LossConfig = LossConfig()
+    optim: OptimConfig = OptimConfig()
+    train: TrainConfig = TrainConfig()
+    eval: EvalConfig = EvalConfig()
+
+
+def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:
+    """The dotted key, value and definition of every setting under `section`."""
+    for definition in dataclasses.fields(section):
+        value = getattr(section, definition.name)
+        if dataclasses.is_dataclass(value):
+            yield from settings(value, f"{prefix}{definition.name}.")
+        else:
+            yield prefix + definition.name, value, definition

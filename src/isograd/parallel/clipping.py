@@ -1,0 +1,89 @@
+"""Clip by the global gradient norm, for any mix of plain and sharded parameters."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed import ProcessGroup
+from torch.distributed.tensor import DTensor, Replicate
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
+
+from isograd.comm.groups import world_size
+
+
+@torch.no_grad()
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float | None,
+    norm_type: float = 2.0,
+    pp_group: ProcessGroup | None = None,
+) -> Tensor:
+    """Scale gradients so that their global norm is at most `max_norm`, and return the norm before.
+
+    Collective over the parameters' meshes, and over `pp_group`, whose ranks hold different
+    parameters. A plain tensor is taken to be replicated, with its gradient already reduced.
+    Tied and replicated weights count once. `max_norm=None` only measures. The result is a plain
+    0-d tensor, the same on every rank, and nothing waits for the device.
+    """
+    order = float(norm_type)
+    if not order > 0:
+        raise ValueError(f"norm_type is {norm_type}. Use a positive number or inf.")
+    by_layout: dict[object, list[Tensor]] = defaultdict(list)
+    for parameter in dict.fromkeys([parameters] if isinstance(parameters, Tensor) else parameters):
+        if (grad := parameter.grad) is not None:
+            layout = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
+            by_layout[layout].append(parameter)
+
+    norms = [_norm([p.grad for p in alike if p.grad is not None], order) for alike in by_layout.values()]
+    norms = norms or [torch.zeros((), dtype=torch.float64, device=_device_of(pp_group))]
+    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
+    if pp_group is not None:
+        total = _norm_over_ranks(total, order, pp_group)
+    if not any(p.dtype == torch.float64 for alike in by_layout.values() for p in alike):
+        total = total.float()
+    if max_norm is not None:
+        for alike in by_layout.values():  # torch cannot mix meshes in one call
+            clip_grads_with_norm_(alike, max_norm, total)
+    return total
+
+
+def _norm(grads: list[Tensor], order: float) -> Tensor:
+    """The global norm of gradients that share one layout."""
+    first = grads[0]
+    if not isinstance(first, DTensor):
+        return _local_norm(grads, order)
+    settled = [Replicate() if placement.is_partial() else placement for placement in first.placements]
+    sharded = [grad for grad in grads if isinstance(grad, DTensor)]
+    if tuple(settled) != first.placements:
+        sharded = [grad.redistribute(placements=settled) for grad in sharded]
+    norm = _local_norm([grad.to_local() for grad in sharded], order)
+    for axis, placement in enumerate(settled):
+        if not placement.is_replicate():
+            norm = _norm_over_ranks(norm, order, first.device_mesh.get_group(axis))
+    return norm
+
+
+def _local_norm(tensors: list[Tensor], order: float) -> Tensor:
+    device = tensors[0].device
+    tensors = [tensor for tensor in tensors if tensor.numel() > 0]  # an empty shard has no largest entry
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    if device.type == "cpu" or any(tensor.element_size() < 4 for tensor in tensors):
+        # The CPU's running float32 sum drifts with a tensor's size, and so would depend on the sharding.
+        wide = (tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in tensors)
+        tensors = [torch.stack([torch.linalg.vector_norm(tensor, order).to(device) for tensor in wide])]
+    return get_total_norm(tensors, order).double()
+
+
+def _norm_over_ranks(norm: Tensor, order: float, group: ProcessGroup) -> Tensor:
+    # Gathered rather than reduced: one rule serves every order, and a MAX reduction can lose a NaN.
+    norms = norm.new_empty(world_size(group))
+    dist.all_gather_single(norms, norm.reshape(1), group=group)
+    return torch.linalg.vector_norm(norms, order)
+
+
+def _device_of(group: ProcessGroup | None) -> str:
+    """Where a rank with no gradient puts its zero, to meet the other ranks of `group`."""
+    return "cuda" if group is not None and "nccl" in dist.get_backend(group) else "cpu"

@@ -1,0 +1,99 @@
+"""DDP, FSDP and HSDP behind one interface. Gradients are summed over ranks, never averaged."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import cast
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from isograd.comm.groups import world_size
+
+
+def build_mesh(device: torch.device, shard_size: int) -> DeviceMesh | None:
+    """The mesh that shards weights over `shard_size` neighbouring ranks, or None if that is 1. Collective."""
+    replicas = world_size() // shard_size
+    if shard_size == 1:
+        return None
+    if replicas == 1:
+        return init_device_mesh(device.type, (shard_size,), mesh_dim_names=("shard",))
+    return init_device_mesh(device.type, (replicas, shard_size), mesh_dim_names=("replicate", "shard"))
+
+
+class DataParallel:
+    """A module that runs on every rank. This base class is the case of one process."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.module = module
+
+    def passes_needed(self, own_passes: int) -> int:
+        """How many forward passes this rank must run, given how many it has data for. May be collective."""
+        return own_passes
+
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+        """Wraps a forward pass, and again its backward pass. After the `last`, gradients are global sums."""
+        return nullcontext()
+
+    def release(self) -> None:
+        """Free whatever forward passes without a backward pass have left gathered."""
+
+
+class Replicated(DataParallel):
+    """Every rank holds all weights. Gradients are reduced once a step, during the last backward pass."""
+
+    module: DistributedDataParallel
+
+    def __init__(self, module: nn.Module) -> None:
+        # Buffers are constants, and syncing them would put a collective in every forward pass.
+        super().__init__(DistributedDataParallel(module, forward_sync_buffers=False, gradient_as_bucket_view=True))
+        self.module.register_comm_hook(None, _sum_bucket)
+
+    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+        return nullcontext() if last else self.module.no_sync()
+
+
+def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
+
+
+class Sharded(DataParallel):
+    """Weights, gradients and optimiser state are split over the mesh's last axis (FSDP2)."""
+
+    def __init__(
+        self, module: nn.Module, blocks: Sequence[nn.Module], mesh: DeviceMesh, reshard_after_forward: bool
+    ) -> None:
+        super().__init__(module)
+        for block in blocks:
+            fully_shard(block, mesh=mesh, reshard_after_forward=reshard_after_forward)
+        fully_shard(module, mesh=mesh)
+        self._units = [cast(FSDPModule, unit) for unit in (module, *blocks)]
+        for unit in self._units:
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+
+    def passes_needed(self, own_passes: int) -> int:
+        # Every pass gathers weights, so a rank that ran fewer would leave the others waiting.
+        passes = torch.tensor(own_passes)
+        dist.all_reduce(passes, dist.ReduceOp.MAX)
+        return int(passes)
+
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        # Each pass is reduce-scattered, or whole gradients would pile up. Replicas meet once a step.
+        for unit in self._units:
+            unit.set_requires_all_reduce(last, recurse=False)
+        yield
+
+    def release(self) -> None:
+        for unit in self._units:
+            unit.reshard()
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that may be sharded. Collective if it is."""
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
