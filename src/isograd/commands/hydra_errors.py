@@ -1,0 +1,48 @@
+"""Word Hydra's errors as one message that names the key, file and line."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import yaml
+from hydra.errors import HydraException
+from omegaconf.errors import OmegaConfBaseException
+
+from isograd.config.building import explain, unknown_key
+from isograd.config.origins import config_files, with_origin
+from isograd.errors import IsogradError
+
+HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, RecursionError, OSError)
+
+
+def explain_hydra_error(error: Exception, overrides: Sequence[str], folders: Sequence[Path]) -> IsogradError:
+    message = str(error).strip()
+    if isinstance(error, yaml.YAMLError):
+        return IsogradError(f"A config file is not valid YAML: {' '.join(message.split())}")
+    if isinstance(error, RecursionError):
+        return IsogradError("A config file is nested too deeply, or includes itself.")
+    if isinstance(error, UnicodeDecodeError):
+        return IsogradError(f"{_undecodable_file(error, folders)} is not UTF-8 text. Save it as UTF-8.")
+    if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", message):
+        return with_origin(unknown_key(unknown[1]), overrides, folders, [])
+    cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__
+    if not isinstance(cause, OmegaConfBaseException):
+        return IsogradError(message.partition("\nConfig search path:")[0].strip())
+    if not (in_file := re.match(r"In '([^']+)'", message)):
+        return with_origin(explain(cause), overrides, folders, [])
+    if cause.full_key == "experiment" and (file := next(config_files(folders, [in_file[1]]), None)):
+        marked = file.read_bytes().startswith(codecs.BOM_UTF8)
+        advice = "Save it as UTF-8 without a byte order mark." if marked else "Add that line."
+        return IsogradError(f'{file}, line 1: an experiment must start with "# @package _global_". {advice}')
+    return with_origin(explain(cause), [], folders, [in_file[1]])
+
+
+def _undecodable_file(error: UnicodeDecodeError, folders: Sequence[Path]) -> str:
+    """Hydra does not say which file it was reading, but the error holds the bytes."""
+    for folder in folders:
+        for file in (*folder.glob("*.yaml"), *folder.glob("*/*.yaml")):
+            if file.is_file() and (found := (content := file.read_bytes()).find(error.object)) >= 0:
+                line = content.count(b"\n", 0, found + error.start) + 1
+                return f"{file}, line {line}"
+    return "A config file"

@@ -1,0 +1,43 @@
+"""Run a function on every rank: in this process, in new local ones, or as one of torchrun's."""
+
+import os
+import pkgutil
+import socket
+from functools import partial
+
+from isograd.config.checks import shard_size
+from isograd.config.schema import Config
+from isograd.errors import ConfigError
+from isograd.launch.lifetime import die_with_parent
+from isograd.launch.local import run_local_ranks
+from isograd.launch.process import Process, process_from_environment
+
+
+def run_on_ranks(function: str, config: Config) -> None:
+    """Call `function(config, process)`. It is given by name, so that a launcher need not import torch."""
+    nproc = config.cluster.nproc
+    given = process_from_environment()
+    if given is None:
+        shard_size(config, nproc, nproc)
+        if nproc == 1:
+            _run_rank(function, config, Process())
+        else:
+            run_local_ranks(partial(_run_rank, function, config), nproc)
+        return
+    if nproc not in (1, given.local_size):
+        raise ConfigError(
+            "cluster.nproc",
+            f"cluster.nproc={nproc}, but the launcher started {given.local_size} rank(s) on this node. Leave it out.",
+        )
+    shard_size(config, given.world_size, given.local_size)
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        die_with_parent(os.getppid())  # a killed torchrun would leave its ranks running
+    _run_rank(function, config, given)
+
+
+def _run_rank(function: str, config: Config, process: Process, store_socket: socket.socket | None = None) -> None:
+    from isograd.launch.joining import join, leave
+
+    run = pkgutil.resolve_name(function)
+    run(config, join(process, config.cluster, store_socket))
+    leave()

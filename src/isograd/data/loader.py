@@ -1,0 +1,66 @@
+"""Compute batches ahead of their use, in worker processes."""
+
+import os
+import sys
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import cv2
+from torch.utils.data import DataLoader, Dataset
+
+from isograd.errors import IsogradError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Loader:
+    workers: int
+    pin_memory: bool
+    on_worker_start: Callable[[], None]
+
+    def prefetch(self, make: Callable[[int], T], numbers: range) -> Iterator[T]:
+        """`make(n)` for each of `numbers`, in order. `make` is pure, so workers cannot change a result."""
+        # The tokenizer's threads do not survive a fork, and would compete with the workers anyway.
+        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+        workers = min(self.workers, len(numbers))
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", message="This DataLoader will create")
+            batches = iter(
+                DataLoader(
+                    _Calls(make),
+                    batch_size=None,
+                    sampler=numbers,
+                    num_workers=workers,
+                    collate_fn=_unchanged,
+                    pin_memory=self.pin_memory,
+                    worker_init_fn=self._start_worker,
+                    # A forked worker shares the data and needs no imports.
+                    multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+                )
+            )
+        for batch in batches:
+            if isinstance(batch, IsogradError):
+                raise batch
+            yield batch
+
+    def _start_worker(self, worker: int) -> None:
+        self.on_worker_start()
+        cv2.setNumThreads(0)
+
+
+class _Calls(Dataset[Any], Generic[T]):
+    def __init__(self, make: Callable[[int], T]) -> None:
+        self._make = make
+
+    def __getitem__(self, number: int) -> T | IsogradError:
+        try:
+            return self._make(number)
+        except IsogradError as error:
+            return error  # raised here, it would reach the user wrapped in the worker's traceback
+
+
+def _unchanged(batch: T) -> T:
+    return batch

@@ -1,0 +1,91 @@
+"""What a reader returns: image-text pairs that can be read by index."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isograd.config.schema import DataConfig
+from isograd.config.targets import resolve_target
+from isograd.errors import ConfigError
+
+Image = NDArray[np.uint8]  # [height, width, 3] in RGB, or [height, width]
+
+
+class PairSource(ABC):
+    """Pairs by index. Every rank must get the same answers, every time."""
+
+    class_prompts: Sequence[Sequence[str]] = ()
+    """For zero-shot accuracy: the captions that describe each class. Needs `label`."""
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def image(self, index: int) -> Image: ...
+
+    @abstractmethod
+    def caption(self, index: int) -> str: ...
+
+    def label(self, index: int) -> int:
+        """The sample's place in `class_prompts`."""
+        return -1
+
+    def image_name(self, index: int) -> str:
+        """Samples with the same name show the same image, which retrieval then counts as one."""
+        return str(index)
+
+
+class Splits(NamedTuple):
+    train: PairSource
+    eval: PairSource | None = None
+
+
+class LabelledImages(PairSource):
+    """Images in memory, captioned by filling their class's name into templates."""
+
+    def __init__(
+        self, images: NDArray[np.uint8], labels: NDArray[np.integer], names: Sequence[str], templates: Sequence[str]
+    ) -> None:
+        self._images = images
+        self._labels = labels
+        self.class_prompts = [[template.format(name) for template in templates] for name in names]
+
+    def __len__(self) -> int:
+        return len(self._images)
+
+    def image(self, index: int) -> Image:
+        return self._images[index]
+
+    def caption(self, index: int) -> str:
+        prompts = self.class_prompts[self.label(index)]
+        return prompts[index % len(prompts)]
+
+    def label(self, index: int) -> int:
+        return int(self._labels[index])
+
+
+def open_splits(config: DataConfig) -> Splits:
+    splits = resolve_target("data", config._target_, config.args)(config, **config.args)
+    if not isinstance(splits, Splits):
+        raise ConfigError(
+            "data._target_",
+            f"data._target_={config._target_} returned a {type(splits).__name__}. It must return isograd.data.Splits.",
+        )
+    return splits
+
+
+def refuse_paths(config: DataConfig, dataset: str, *keys: str) -> None:
+    """A built-in dataset must not let the user believe that it reads their files."""
+    for key in keys:
+        if getattr(config, key) is not None:
+            raise ConfigError(
+                f"data.{key}", f"data.{key} is set, but {dataset} does not read it. Use +experiment=clip for a table."
+            )
+
+
+def spread(size: int, most: int) -> range:
+    """At most `most` indices, evenly spread over `size` samples."""
+    return range(0, size, max(1, -(-size // most)))

@@ -1,0 +1,79 @@
+"""TensorBoard: scalars, hyperparameters, captioned samples and an embedding projection."""
+
+import html
+import math
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import PIL.Image
+import PIL.ImageDraw
+import PIL.ImageFont
+import torch
+from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+from torch.nn.functional import interpolate
+from torch.utils.tensorboard import SummaryWriter
+
+from isograd.config.schema import Config, settings
+from isograd.tasks.interface import Preview
+
+_SHEET_COLUMNS, _SHEET_ROWS = 4, 3
+_PICTURE, _CELL_WIDTH, _CELL_HEIGHT = 128, 176, 188  # pixels
+_THUMBNAIL = 32
+
+
+class Board:
+    def __init__(self, folder: Path, config: Config) -> None:
+        self._writer = SummaryWriter(str(folder), flush_secs=5, max_queue=1000)
+        values = {key: v if isinstance(v, int | float | str) else str(v) for key, v, _ in settings(config)}
+        if self._writer.file_writer is not None:
+            # `add_hparams` would open a second run, apart from the curves.
+            self._writer.file_writer.add_summary(hparams_pb(values))
+
+    def record(self, row: Mapping[str, float]) -> None:
+        for name, value in row.items():
+            if name != "step" and math.isfinite(value):
+                self._writer.add_scalar(name, value, int(row["step"]))
+
+    def show(self, preview: Preview, step: int, project: bool) -> None:
+        shown = min(len(preview.captions), _SHEET_COLUMNS * _SHEET_ROWS)
+        self._writer.add_image("samples/best_captions", _contact_sheet(preview, shown), step, dataformats="HWC")
+        # The sheet's font knows only Latin letters, and cuts long captions.
+        listing = "\n".join(
+            f"{n + 1:2}. best: {_one_line(preview.best_captions[n])}\n    true: {_one_line(preview.captions[n])}"
+            for n in range(shown)
+        )
+        self._writer.add_text("samples/captions", f"<pre>{html.escape(listing)}</pre>", step)
+        if project:
+            self._writer.add_embedding(
+                preview.embeddings,
+                metadata=[_one_line(caption) for caption in preview.captions],
+                label_img=interpolate(preview.images.float() / 255, _THUMBNAIL, mode="area"),
+                global_step=step,
+                tag="images",
+            )
+
+    def close(self) -> None:
+        self._writer.close()
+
+
+@torch.no_grad()
+def _contact_sheet(preview: Preview, count: int) -> np.ndarray:
+    """Images over their best captions: green where that is the true one, else red."""
+    size = (_SHEET_COLUMNS * _CELL_WIDTH, math.ceil(count / _SHEET_COLUMNS) * _CELL_HEIGHT)
+    sheet = PIL.Image.new("RGB", size, "white")
+    pen, font = PIL.ImageDraw.Draw(sheet), PIL.ImageFont.load_default(12)
+    for n in range(count):
+        left, top = n % _SHEET_COLUMNS * _CELL_WIDTH + 6, n // _SHEET_COLUMNS * _CELL_HEIGHT + 6
+        picture = PIL.Image.fromarray(preview.images[n].permute(1, 2, 0).numpy())
+        sheet.paste(picture.resize((_PICTURE, _PICTURE), PIL.Image.Resampling.BOX), (left, top))
+        best = preview.best_captions[n]
+        colour = "darkgreen" if best == preview.captions[n] else "firebrick"
+        text = textwrap.fill(f"{n + 1}. {_one_line(best)}", width=27, max_lines=3, placeholder="...")
+        pen.multiline_text((left, top + _PICTURE + 3), text, fill=colour, font=font, spacing=2)
+    return np.array(sheet)
+
+
+def _one_line(text: str) -> str:
+    return " ".join(text.split())

@@ -1,0 +1,78 @@
+"""What the user sees: notices, and a progress bar on a terminal or plain lines in a pipe."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from datetime import timedelta
+from pathlib import Path
+
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_SECONDS_BETWEEN_LINES = 10.0
+_SHOWN_SCORES = ("top1", "_at_1")
+
+log = logging.getLogger(__name__)
+
+
+class _Printer(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(self.format(record), flush=True)  # to whatever stdout is now: the progress bar replaces it
+
+
+@contextmanager
+def logging_to(file: Path | None, console: bool) -> Iterator[None]:
+    logger = logging.getLogger("isograd")
+    logger.setLevel(logging.DEBUG)
+    logger.propagate = False
+    handlers: list[logging.Handler] = [_Printer(logging.INFO) if console else logging.NullHandler()]
+    if file is not None:
+        handlers.append(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
+        handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    for handler in handlers:
+        logger.addHandler(handler)
+    try:
+        yield
+    except BaseException:
+        logger.debug("This rank ended early.", exc_info=True)
+        raise
+    finally:
+        for handler in handlers:
+            logger.removeHandler(handler)
+            handler.close()
+
+
+class ProgressDisplay:
+    def __init__(self, total_steps: int) -> None:
+        self._total = total_steps
+        self._started = time.monotonic()
+        self._next_line = self._started
+        self._bar: Progress | None = None
+        if sys.stdout.isatty():
+            self._bar = Progress(
+                BarColumn(bar_width=24),
+                MofNCompleteColumn(),
+                TextColumn("{task.description}  ETA"),
+                TimeRemainingColumn(),
+                refresh_per_second=4,
+            )
+            self._bar_task = self._bar.add_task("starting", total=total_steps)
+            self._bar.start()
+
+    def update(self, row: Mapping[str, float]) -> None:
+        step, now = int(row["step"]), time.monotonic()
+        status = f"loss {row['loss']:.4f}  {row['samples_per_s']:,.0f} samples/s"
+        if self._bar is not None:
+            self._bar.update(self._bar_task, completed=step, description=status)
+        if now >= self._next_line or step == self._total:
+            self._next_line = now + _SECONDS_BETWEEN_LINES
+            left = timedelta(seconds=round(min((now - self._started) / step * (self._total - step), 1e10)))
+            level = logging.INFO if self._bar is None else logging.DEBUG
+            log.log(level, "step %d/%d  %s  ETA %s", step, self._total, status, left)
+        if scores := [f"{name} {value:.4f}" for name, value in row.items() if name.endswith(_SHOWN_SCORES)]:
+            log.info("step %d  %s", step, "  ".join(scores))
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.stop()

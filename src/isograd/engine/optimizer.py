@@ -1,0 +1,54 @@
+"""The optimiser, and its learning rate as a pure function of the step."""
+
+import inspect
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from isograd.config.schema import OptimConfig
+from isograd.config.targets import resolve_target
+from isograd.errors import ConfigError
+
+OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
+
+
+def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
+    """Checks the settings now, before there is a model to build the optimiser on."""
+    given = {name: getattr(config, name) for name in ("lr", "betas", "eps", "momentum")}
+    options = {name: value for name, value in given.items() if value is not None} | config.args
+    if config.weight_decay:
+        options["weight_decay"] = config.weight_decay
+    target = resolve_target("optim", config._target_, options)
+    accepted = inspect.signature(target).parameters
+    if config._target_ == "torch.optim.AdamW" and "foreach" not in options:
+        options.setdefault("fused", True)
+
+    def build(parameters: Iterable[nn.Parameter]) -> Optimizer:
+        # One fused kernel cannot take both sharded and plain tensors.
+        by_kind = defaultdict(list)
+        for parameter in parameters:
+            by_kind[parameter.ndim >= 2, isinstance(parameter, DTensor)].append(parameter)
+        groups = [
+            {"params": members}
+            | ({"weight_decay": config.weight_decay if decays else 0.0} if "weight_decay" in accepted else {})
+            for (decays, _), members in by_kind.items()
+        ]
+        try:
+            return target(groups, **options)
+        except (TypeError, ValueError) as error:
+            raise ConfigError("optim.args", f"{config._target_} refuses its settings: {error}") from error
+
+    return build
+
+
+def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+    """Steps count from 1. Decay would reach 0 just after the last step, so that every step trains."""
+    if step <= config.warmup_steps:
+        return config.lr * step / config.warmup_steps
+    progress = (step - 1 - config.warmup_steps) / (total_steps - config.warmup_steps)
+    factor = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
+    return config.lr * factor[config.schedule]

@@ -1,0 +1,1 @@
+"""Building, loading and exporting transformers models."""

@@ -1,0 +1,1 @@
+"""Image-text training with a softmax contrastive loss."""

@@ -1,0 +1,49 @@
+"""All that the training loop knows of a task."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class StepReport:
+    loss: Tensor  # of the global batch
+    samples: int
+    extras: dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Preview:
+    """A few samples as the model sees them, on the CPU."""
+
+    images: Tensor  # bytes, [n, 3, side, side]
+    captions: list[str]
+    best_captions: list[str]  # the model's choice among `captions`, for each image
+    embeddings: Tensor  # of the images
+
+
+class Task(Protocol):
+    """Every method but `named_parameters` and `batches` is collective."""
+
+    @property
+    def steps_per_epoch(self) -> int: ...
+
+    def named_parameters(self) -> dict[str, nn.Parameter]:
+        """Those that are trained, under the plain model's names."""
+
+    def batches(self, steps: range) -> Iterator[Any]:
+        """This rank's share of each of `steps`."""
+
+    def accumulate_gradient(self, batch: Any, step: int) -> StepReport:
+        """Leave the global batch's gradient on the parameters, which must have none yet."""
+
+    def after_update(self) -> None: ...
+
+    def evaluate(self) -> dict[str, float]: ...
+
+    def preview(self) -> Preview: ...
+
+    def export(self, folder: Path) -> None: ...

@@ -1,0 +1,7 @@
+"""What the fork server imports once, for every rank of every test."""
+
+import sklearn.datasets  # noqa: F401
+from transformers import CLIPImageProcessor, CLIPProcessor  # noqa: F401
+
+import isograd.engine.training
+import isograd.engine.verification  # noqa: F401

@@ -1,0 +1,57 @@
+"""Small configs, tables and models for the tests to train on."""
+
+import csv
+import json
+from pathlib import Path
+
+import cv2
+import hydra
+import numpy as np
+from hydra.core.config_store import ConfigStore
+
+from isograd.commands.composing import conf_folder
+from isograd.config.building import build_config, schema_node
+
+WORDS = ("red", "green", "blue", "small", "large", "cat", "dog", "boat", "tree", "near", "under", "a", "the")
+
+
+def make_config(*overrides):
+    ConfigStore.instance().store("schema", schema_node())
+    with hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
+        return build_config(hydra.compose("config", [str(override) for override in overrides]))
+
+
+def table_overrides(table):
+    return [
+        "+experiment=clip",
+        "model=clip_tiny",
+        "model.arch.image_size=16",
+        "model.arch.text.layers=2",
+        f"data.path={table}",
+        "data.workers=0",
+        "train.batch_size=13",
+        "optim.warmup_steps=0",
+    ]
+
+
+def write_pairs(folder, count=45):
+    """Images of many sizes, and captions of many lengths of which every fourth is the same."""
+    random = np.random.default_rng(0)
+    (folder / "images").mkdir(parents=True)
+    rows = [("image", "text")]
+    for n in range(count):
+        coarse = random.integers(0, 256, (4, 4, 3), dtype=np.uint8)
+        cv2.imwrite(str(folder / f"images/{n}.png"), cv2.resize(coarse, random.integers(12, 40, 2).tolist()))
+        caption = " ".join(random.choice(WORDS, random.integers(2, 14))) if n % 4 else "the same caption"
+        rows.append((f"images/{n}.png", caption))
+    with (folder / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return folder / "pairs.csv"
+
+
+def read_metrics(run_dir):
+    return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
+
+
+def read_result(run_dir):
+    return json.loads(Path(run_dir, "result.json").read_text())

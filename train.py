@@ -1,0 +1,8 @@
+"""The same as `isograd train`."""
+
+import sys
+
+from isograd.commands.cli import main
+
+if __name__ == "__main__":
+    main(["train", *sys.argv[1:]])
