@@ -89,7 +89,8 @@ def main() -> int:
     args = parser.parse_args()
     print(
         f"N={args.pairs}, d={args.dim}, scale {args.scale:.3g}, fp32, {DEVICE.type} ({platform.machine()}, "
-        f"{torch.get_num_threads()} threads), torch {torch.__version__}, open_clip {metadata.version('open_clip_torch')}"
+        f"{torch.get_num_threads()} threads), torch {torch.__version__}, "
+        f"open_clip {metadata.version('open_clip_torch')}"
     )
 
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import re
 from pathlib import Path
 from typing import Any, cast
 
@@ -33,7 +34,16 @@ def build_config(composed: DictConfig) -> Config:
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(dataclasses.asdict(config))
+    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
+
+
+def _escaped(value: Any) -> Any:
+    """So that a `${` in a resolved value stays text when the file is read again."""
+    if isinstance(value, dict):
+        return {name: _escaped(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escaped(item) for item in value]
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
 
 
 def explain(error: OmegaConfBaseException) -> ConfigError:

@@ -1,0 +1,73 @@
+import dataclasses
+import re
+from pathlib import Path
+
+import pytest
+from omegaconf import OmegaConf
+
+from isograd.config.building import build_config, to_yaml
+from isograd.config.checks import shard_size
+from isograd.config.reference import with_key_table
+from isograd.errors import ConfigError
+from tests.samples import make_config, table_overrides
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("+train.batchsize=3", "train.batchsize is not a setting. Did you mean train.batch_size?"),
+        ("+lr=3", "Did you mean optim.lr?"),
+        ("train.batch_size=1", "train.batch_size=1 must be at least 2"),
+        ("train.micro_batch_size=0", "train.micro_batch_size=0 must be at least 1"),
+        ("train.precision=fp16", "Use one of auto, fp32, bf16"),
+        ("train.epochs=null", "both null"),
+        ("optim.lr=nan", "must be finite"),
+        ("optim.betas=[0.9]", "must hold 2 numbers"),
+        ("optim.betas=[0.9,1]", "must be below 1"),
+        ("optim.momentum=0.9", "AdamW has no momentum"),
+        ("model.dropout=1", "must be below 1"),
+        ("model.arch.vision.heads=5", "does not divide the tower's width of 64"),
+        ("model.arch.patch_size=3", "does not divide the image size of 8"),
+        ("model.path=./nowhere", "is not a folder"),
+        ("data.max_length=99", "over the model's 32 positions"),
+        ("data=files", "data.path is not set"),
+        ("data=files data.path=nowhere.csv", "nowhere.csv does not exist"),
+        ("parallelism.shard_size=2", "Use parallelism=hsdp"),
+        ("run_dir=''", "run_dir is empty"),
+    ],
+)
+def test_an_impossible_setting_is_refused_with_its_reason(overrides, message):
+    with pytest.raises(ConfigError, match=re.escape(message)):
+        make_config("+experiment=clip_digits", *overrides.split())
+
+
+def test_shards_must_divide_the_ranks_and_default_to_a_node():
+    config = make_config("+experiment=clip_digits", "parallelism=hsdp")
+    assert shard_size(config, world_size=6, local_size=3) == 3
+    with pytest.raises(ConfigError, match=r"4 does not divide the 6 ranks\. Use one of 1, 2, 3, 6"):
+        shard_size(config, world_size=6, local_size=4)
+
+
+@pytest.mark.parametrize("optim", ["adamw", "sgd"])
+@pytest.mark.parametrize("experiment", ["clip", "clip_digits", "clip_fashion"])
+def test_either_optimiser_composes_with_every_experiment(table, experiment, optim):
+    config = make_config(f"+experiment={experiment}", f"optim={optim}", f"data.path={table}")
+    assert config.optim._target_.lower() == f"torch.optim.{optim}"
+    assert config.optim.momentum is None
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        config.optim.lr = 1.0
+
+
+def test_a_stored_config_gives_the_same_config_from_any_directory(table, monkeypatch):
+    monkeypatch.chdir(table.parent)
+    config = make_config(
+        *table_overrides(table.name), "optim.betas=[0.8,0.9]", "data.columns.text='007'", r"data.columns.image='\${x}'"
+    )
+    assert config.data.columns.image == "${x}"
+    monkeypatch.chdir("/")
+    assert build_config(OmegaConf.create(to_yaml(config))) == config
+
+
+def test_the_manual_lists_todays_keys():
+    page = (Path(__file__).parents[2] / "docs/configuration.md").read_text(encoding="utf-8")
+    assert page == with_key_table(page), "run `make docs`"

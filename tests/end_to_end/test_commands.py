@@ -1,0 +1,95 @@
+import contextlib
+import os
+import pty
+import re
+import sys
+import zipfile
+
+import pytest
+
+from tests.end_to_end.commands import ISOGRAD, ROOT, TRAIN, run, started
+from tests.samples import read_metrics, read_result
+
+
+def test_the_quickstart_learns_the_digits_and_writes_plain_lines_to_a_pipe(quickstart):
+    run_dir, output = quickstart
+    metrics = read_result(run_dir)["metrics"]
+    assert metrics["eval/zero_shot_top1"] >= 0.95
+    assert metrics["eval/samples"] == 360
+    assert re.search(r"^step 1/\d+  loss .* ETA", output, re.MULTILINE)
+    assert "\x1b" not in output
+
+
+def test_a_stored_config_repeats_the_run_and_a_terminal_gets_a_bar(quickstart, tmp_path):
+    run_dir, _ = quickstart
+    screen, terminal = pty.openpty()
+    command = [*TRAIN, "--config-path", os.path.relpath(run_dir, tmp_path), "run_dir=again", "train.steps=5"]
+    shown = b""
+    with started(command, tmp_path, stdout=terminal, env=os.environ | {"TERM": "xterm"}) as job:
+        os.close(terminal)
+        with contextlib.suppress(OSError):  # how Linux says that the terminal has closed
+            while chunk := os.read(screen, 4096):
+                shown += chunk
+        assert job.wait() == 0
+    os.close(screen)
+    assert re.search(r"━.*5/5.*ETA", shown.decode())
+    first, again = ([row["loss"] for row in read_metrics(folder)[:5]] for folder in (run_dir, tmp_path / "again"))
+    assert again == first
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "output.txt"]
+
+
+def test_a_finished_run_is_never_written_over(quickstart, tmp_path):
+    run_dir, _ = quickstart
+    before = read_result(run_dir)
+    status, output = run([*TRAIN, "+experiment=clip_digits", f"run_dir={run_dir}", "cluster.nproc=2"], tmp_path)
+    assert (status, read_result(run_dir)) == (1, before)
+    assert "already holds metrics.jsonl" in output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected_status", "shown"),
+    [
+        ("--help", 0, "parallelism: ddp, fsdp, hsdp"),
+        ("+experiment=clip_fashion --cfg job", 0, "read_fashion_mnist"),
+        ("+experiment=clip_digits train.stesp=1", 1, "Did you mean train.steps?"),
+        ("+experiment=clip_digits parallelism=hsdp parallelism.shard_size=2 cluster.nproc=3", 1, "does not divide"),
+    ],
+)
+def test_help_and_refusals_come_without_importing_torch(tmp_path, arguments, expected_status, shown):
+    status, output = run([sys.executable, "-X", "importtime", *TRAIN[1:], *arguments.split()], tmp_path)
+    imported = set(re.findall(r"\| +(\w+)$", output, re.MULTILINE))
+    assert (status, shown in output) == (expected_status, True)
+    assert "hydra" in imported
+    assert not imported & {"torch", "transformers", "numpy"}
+    assert [path.name for path in tmp_path.iterdir()] == ["output.txt"]
+
+
+def test_verify_prints_the_largest_difference_and_its_parameter(tmp_path):
+    layout = ["cluster.nproc=2", "cluster.device=cpu", "parallelism=fsdp", "train.micro_batch_size=24"]
+    status, output = run([*ISOGRAD, "verify", "+experiment=clip_digits", "model.dropout=0.3", *layout], tmp_path)
+    assert status == 0, output
+    assert 0 < float(re.search(r"largest gradient difference +(\S+) .* in \w+", output)[1]) < 1e-5
+    assert [path.name for path in tmp_path.iterdir()] == ["output.txt"]
+
+
+def test_the_library_imports_without_hydra_or_transformers(tmp_path):
+    script = (
+        "import sys, isograd;"
+        "isograd.comm.gather, isograd.losses.softmax_contrastive, isograd.parallel.clip_grad_norm_;"
+        "sys.exit(any(name in sys.modules for name in ('hydra', 'omegaconf', 'transformers')))"
+    )
+    assert run([sys.executable, "-c", script], tmp_path) == (0, "")
+
+
+def test_the_wheel_trains_outside_the_checkout(tmp_path):
+    status, output = run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], tmp_path)
+    assert status == 0, output
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    (tmp_path / "site/isograd/conf/experiment/clip_digits.yaml").rename(
+        tmp_path / "site/isograd/conf/experiment/only_in_the_wheel.yaml"
+    )
+    command = [*ISOGRAD, "train", "+experiment=only_in_the_wheel", "train.steps=2", "run_dir=run"]
+    status, output = run(command, tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
+    assert status == 0, output
+    assert read_result(tmp_path / "run")["steps"] == 2

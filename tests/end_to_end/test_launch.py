@@ -1,0 +1,118 @@
+import os
+import signal
+
+import psutil
+import pytest
+
+from tests.end_to_end.commands import (
+    ISOGRAD,
+    TORCHRUN,
+    TRAIN,
+    free_port,
+    is_running,
+    output_in,
+    run,
+    started,
+    wait_until,
+)
+from tests.samples import read_metrics, read_result, table_overrides
+
+READER = """
+import torch.distributed as dist
+from isograd.data import read_digits
+
+def read(config, failing_rank):
+    splits = read_digits(config)
+    if dist.get_rank() == failing_rank:
+        splits.train.image = lambda index: 1 / 0
+    return splits
+"""
+
+
+def two_ranks(launcher):
+    if launcher == "torchrun":
+        return [*TORCHRUN, f"--master-port={free_port()}", *TRAIN[1:]]
+    return [*TRAIN, "cluster.nproc=2"]
+
+
+def test_torchrun_and_the_local_launcher_give_the_same_run(table, tmp_path):
+    curves = []
+    for launcher in ("local", "torchrun"):
+        (cwd := tmp_path / launcher).mkdir()
+        options = [*table_overrides(table), "parallelism=fsdp", "cluster.device=cpu"]
+        status, output = run([*two_ranks(launcher), *options], cwd)
+        assert status == 0, output
+        (run_dir,) = cwd.glob("outputs/*/*")  # one, though each of torchrun's ranks read its own clock
+        assert [rank["local_rank"] for rank in read_result(run_dir)["ranks"]] == [0, 1]
+        assert output.count("evaluation is skipped") == 1
+        curves.append([row["loss"] for row in read_metrics(run_dir)])
+    assert len(curves[0]) == 3
+    assert curves[0] == pytest.approx(curves[1], abs=1e-5)
+
+
+def test_a_failing_rank_stops_all_and_its_traceback_is_shown(tmp_path):
+    (tmp_path / "my_reader.py").write_text(READER)
+    options = ["data._target_=my_reader.read", "+data.args.failing_rank=1", "cluster.nproc=2", "cluster.device=cpu"]
+    status, output = run([*ISOGRAD, "train", "+experiment=clip_digits", "run_dir=run", *options], tmp_path)
+    assert status == 1
+    assert "Rank 1 failed" in output
+    assert output.count("Traceback") == 1
+    assert 'my_reader.py", line' in output
+    assert "ZeroDivisionError" in read_result(tmp_path / "run")["error"]
+
+
+@pytest.mark.parametrize("launcher", ["local", "torchrun"])
+def test_a_bad_image_in_a_worker_is_one_message_with_its_line(table, tmp_path, launcher):
+    (tmp_path / "images").symlink_to(table.parent / "images")
+    (tmp_path / "bad.png").write_text("not a picture")
+    (tmp_path / "pairs.csv").write_text(table.read_text() + "bad.png,a caption\n")
+    options = ["data.workers=1", "train.batch_size=46", "run_dir=run", "cluster.device=cpu"]
+    status, output = run([*two_ranks(launcher), *table_overrides("pairs.csv"), *options], tmp_path)
+    assert status == 1
+    assert output.count("pairs.csv, line 47") == 1, output
+    assert launcher == "torchrun" or "Traceback" not in output  # torchrun adds its own
+    assert read_result(tmp_path / "run")["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("launcher", "blow"),
+    [("local", "ctrl-c"), ("local", "kill launcher"), ("local", "kill rank"), ("torchrun", "kill launcher")],
+)
+def test_no_rank_or_worker_outlives_the_launcher(table, tmp_path, launcher, blow):
+    options = [*table_overrides(table), "data.workers=2", "train.steps=1000000", "run_dir=run", "cluster.device=cpu"]
+    with started([*two_ranks(launcher), *options], tmp_path) as job:
+        wait_until(lambda: "step 1/" in output_in(tmp_path) or job.poll() is not None, 300)
+        family = psutil.Process(job.pid).children(recursive=True)
+        ranks = [child for child in psutil.Process(job.pid).children() if len(child.children()) == 2]
+        assert len(ranks) == 2
+        try:
+            if blow == "ctrl-c":
+                os.killpg(job.pid, signal.SIGINT)
+            else:
+                (job if blow == "kill launcher" else ranks[1]).kill()
+            status = job.wait(timeout=60)
+            wait_until(lambda: not any(map(is_running, family)), 20)
+        finally:
+            for process in filter(is_running, family):
+                process.kill()
+    output = output_in(tmp_path)
+    if blow == "ctrl-c":
+        assert (status, read_result(tmp_path / "run")["status"]) == (130, "stopped")
+        assert "Traceback" not in output
+    if blow == "kill rank":
+        assert (status, read_result(tmp_path / "run")["status"]) == (1, "failed")
+        assert "was killed by signal 9" in output
+
+
+@pytest.mark.parametrize(
+    ("environment", "override", "message"),
+    [
+        ("RANK=0", "seed=1", "has RANK but no WORLD_SIZE"),
+        ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=1", "cluster.nproc=3", "the launcher started 2"),
+        ("SLURM_STEP_NUM_TASKS=4", "seed=1", "would each train alone"),
+    ],
+)
+def test_a_layout_that_contradicts_the_environment_is_refused(tmp_path, environment, override, message):
+    status, output = run(["env", *environment.split(), *TRAIN, "+experiment=clip_digits", override], tmp_path)
+    assert status == 1
+    assert message in output

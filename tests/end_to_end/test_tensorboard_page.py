@@ -1,0 +1,38 @@
+import os
+import re
+import shutil
+import sys
+
+from selenium import webdriver
+
+from tests.end_to_end.commands import output_in, started, wait_until
+
+BROWSER_FLAGS = (
+    "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
+    "--disable-component-update", "--disable-sync", "--window-size=1400,2400",
+)  # fmt: skip
+
+
+def test_a_browser_shows_the_curves_and_the_captioned_images(quickstart, tmp_path, require_package):
+    require_package(shutil.which("chromium") and shutil.which("chromedriver"), "chromium and chromium-driver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in (*BROWSER_FLAGS, f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)):
+        options.add_argument(flag)
+    server = [sys.executable, "-m", "tensorboard.main", "--logdir", quickstart[0], "--host=127.0.0.1", "--port=0"]
+    with (
+        started(server, tmp_path),
+        webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser,
+    ):
+        address = wait_until(lambda: re.search(r"http://127\.0\.0\.1:\d+/", output_in(tmp_path)), 120)[0]
+
+        def shown(tag, script):
+            browser.get("about:blank")
+            browser.get(f"{address}?tagFilter={tag}#timeseries")
+            return wait_until(lambda: browser.execute_script(script), 120)
+
+        # The legend under a curve lists the run's last step.
+        last_step = re.search(r"step 1/(\d+)", quickstart[1])[1]
+        legend = f"return document.querySelector('scalar-card')?.innerText.includes('{last_step}')"
+        assert shown("%5Eloss", legend)
+        assert shown("best_captions", "return document.querySelector('image-card img')?.naturalWidth") == 704
