@@ -10,8 +10,6 @@ defaults:
   - _self_
 
 hydra:
-  sweep:
-    dir: ${run_dir}
   help:
     template: |
       isograd: one experiment, any layout, the same gradients.

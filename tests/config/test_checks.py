@@ -25,6 +25,7 @@ from tests.samples import make_config, table_overrides
         ("optim.betas=[0.9]", "must hold 2 numbers"),
         ("optim.betas=[0.9,1]", "must be below 1"),
         ("optim.momentum=0.9", "AdamW has no momentum"),
+        ("+optim.args.lr=0.7", "has a key of its own. Set optim.lr"),
         ("model.dropout=1", "must be below 1"),
         ("model.arch.vision.heads=5", "does not divide the tower's width of 64"),
         ("model.arch.patch_size=3", "does not divide the image size of 8"),
@@ -48,11 +49,11 @@ def test_shards_must_divide_the_ranks_and_default_to_a_node():
         shard_size(config, world_size=6, local_size=4)
 
 
-@pytest.mark.parametrize("optim", ["adamw", "sgd"])
+@pytest.mark.parametrize("optim", ["adamw", "sgd", "muon"])
 @pytest.mark.parametrize("experiment", ["clip", "clip_digits", "clip_fashion"])
-def test_either_optimiser_composes_with_every_experiment(table, experiment, optim):
+def test_every_optimiser_composes_with_every_experiment(table, experiment, optim):
     config = make_config(f"+experiment={experiment}", f"optim={optim}", f"data.path={table}")
-    assert config.optim._target_.lower() == f"torch.optim.{optim}"
+    assert config.optim._target_.lower().endswith(f".{optim}")
     assert config.optim.momentum is None
     with pytest.raises(dataclasses.FrozenInstanceError):
         config.optim.lr = 1.0

@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from isograd.commands.composing import compose_and_call
+from isograd.config.building import to_yaml
 from isograd.errors import IsogradError
+from tests.samples import make_config
 
 HEADER = b"# @package _global_\n"
 
@@ -58,6 +60,7 @@ def test_a_mistake_in_a_users_group_file_is_named_too(tmp_path):
     [
         ("train.stesp=3", "Did you mean train.steps? (Set on the command line.)"),
         ("train.steps=1.5", "train.steps: Value '1.5'"),
+        ("data.path=données.csv", "quote it: \"data.path='données.csv'\""),
         ("parallelism=zero", "hsdp"),
         ("run_dir=${nothing}", "run_dir: Interpolation key 'nothing' not found"),
     ],
@@ -75,3 +78,11 @@ def test_a_sweep_gives_each_run_a_folder_and_outlives_a_failed_one(tmp_path, cap
         (0.3, str(tmp_path / "sweep/2")),
     ]
     assert "Run 1: error: optim.lr=-1.0 must be at least 0" in capsys.readouterr().err
+
+
+def test_a_stored_config_can_be_swept_and_says_how_to_change_its_layout(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(make_config("+experiment=clip_digits")))
+    seen = []
+    compose_and_call(seen.append, ["--config-path", ".", "-m", "seed=1,2", "run_dir=new"])
+    assert [config.run_dir for config in seen] == [str(tmp_path / "new/0"), str(tmp_path / "new/1")]
+    assert "parallelism.strategy" in refusal("--config-path", ".", "parallelism=fsdp")

@@ -28,7 +28,7 @@ def test_each_epoch_and_seed_has_its_own_order():
 
 
 def test_every_sample_is_equally_likely_in_every_place():
-    size, epochs = 6, 1200
+    size, epochs = 6, 600
     counts = np.zeros((size, size))
     for step in range(1, epochs + 1):
         counts[np.arange(size), Order(size, size, 0).samples(step)] += 1

@@ -1,4 +1,5 @@
 import math
+import os
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from isograd.engine import training
 from isograd.engine.optimizer import learning_rate, optimizer_factory
 from isograd.errors import ConfigError, IsogradError
 from isograd.models.clip import build_clip, build_transform
+from isograd.parallel.data_parallel import build_mesh
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import run_ranks, this_process
 from tests.samples import make_config, read_metrics, read_result, table_overrides
@@ -72,8 +74,9 @@ def test_every_layout_follows_the_plain_curve_to_the_same_weights(
     torch.testing.assert_close(load_file(tmp_path / "export/model.safetensors"), dict(weights), rtol=0, atol=1e-5)
 
 
-def test_adamw_on_uneven_and_empty_shards_follows_one_process(table, tmp_path):
-    options = "train.steps=5 parallelism=fsdp model.arch.embed_dim=2"  # two rows for three ranks
+@pytest.mark.parametrize("optim", ["adamw", "muon"])
+def test_an_optimiser_on_uneven_and_empty_shards_follows_one_process(table, tmp_path, optim):
+    options = f"optim={optim} train.steps=5 parallelism=fsdp model.arch.embed_dim=2"  # two rows for three ranks
     for world_size in (1, 3):
         run_ranks(world_size, train, table, tmp_path / str(world_size), options)
     one, three = ([row["loss"] for row in read_metrics(tmp_path / name)] for name in "13")
@@ -87,6 +90,27 @@ def test_a_rerun_is_bit_exact_with_dropout_and_augmentation_on(table, tmp_path):
     assert (tmp_path / "0/export/model.safetensors").read_bytes() == (
         tmp_path / "2/export/model.safetensors"
     ).read_bytes()
+
+
+def train_with_tokenizer_threads(table, run_dir):
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"
+    train(table, run_dir, "data.workers=1")
+
+
+def test_workers_do_not_hang_when_the_user_has_turned_tokenizer_threads_on(table, tmp_path):
+    run_ranks(1, train_with_tokenizer_threads, table, tmp_path, timeout=120)
+    assert read_result(tmp_path)["status"] == "finished"
+
+
+def wait_for_a_stalled_neighbour():
+    mesh = build_mesh(torch.device("cpu"), shard_size=2, timeout_s=1)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"(?i)timed out"):
+            dist.all_reduce(torch.zeros(1), group=mesh.get_group("shard"))
+
+
+def test_the_timeout_holds_in_hsdps_groups():
+    run_ranks(4, wait_for_a_stalled_neighbour, timeout=120)
 
 
 def train_with_overflows(table, run_dir, options, bad_steps):
@@ -178,7 +202,7 @@ def test_schedules(schedule, warmup, expected):
 
 def test_a_users_optimiser_gets_its_options_and_decays_only_matrices():
     config = OptimConfig("torch.optim.RMSprop", {"alpha": 0.5}, weight_decay=0.1, momentum=0.3)
-    groups = optimizer_factory(config)(torch.nn.Linear(2, 2).parameters()).param_groups
+    groups = optimizer_factory(config)(dict(torch.nn.Linear(2, 2).named_parameters())).param_groups
     found = [(group["params"][0].ndim, group["weight_decay"], group["alpha"], group["momentum"]) for group in groups]
     assert found == [(2, 0.1, 0.5, 0.3), (1, 0.0, 0.5, 0.3)]
     with pytest.raises(ConfigError, match="unexpected keyword argument 'alpah'"):

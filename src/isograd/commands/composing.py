@@ -22,7 +22,7 @@ from isograd.errors import ConfigError, IsogradError, describe
 _FOLDER_OPTIONS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_OPTIONS = (*_FOLDER_OPTIONS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i")
 # The run folder is ours alone. Given here and not in conf/, these also hold when a stored config is rerun.
-_HYDRA_WRITES_NOTHING = ("hydra.run.dir=.", "hydra.output_subdir=null", "hydra/job_logging=none")
+_HYDRA_OUTPUT = ("hydra.run.dir=.", "hydra.sweep.dir=${run_dir}", "hydra.output_subdir=null", "hydra/job_logging=none")
 
 
 def conf_folder() -> Path:
@@ -55,7 +55,7 @@ def compose_and_call(command: Callable[[Config], None], arguments: Sequence[str]
             print(f"Run {run.job.num}: {describe(failures[-1])}", file=sys.stderr, flush=True)
             failures[-1] = IsogradError(f"{len(failures)} run(s) of the sweep failed; see above.")
 
-    sys.argv[1:] = [*_HYDRA_WRITES_NOTHING, *overrides, *options]
+    sys.argv[1:] = [*_HYDRA_OUTPUT, *overrides, *options]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors for us to word, instead of printing them
     try:
         call()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import yaml
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf.errors import OmegaConfBaseException
 
 from isograd.config.building import explain, unknown_key
@@ -24,6 +24,12 @@ def explain_hydra_error(error: Exception, overrides: Sequence[str], folders: Seq
         return IsogradError("A config file is nested too deeply, or includes itself.")
     if isinstance(error, UnicodeDecodeError):
         return IsogradError(f"{_undecodable_file(error, folders)} is not UTF-8 text. Save it as UTF-8.")
+    if isinstance(error, OverrideParseException) and "=" in error.override:
+        key, _, value = error.override.partition("=")
+        return IsogradError(f"{error.override} cannot be parsed. If it is plain text, quote it: \"{key}='{value}'\".")
+    if "str is not a subclass of" in message and (group := re.match(r"Error merging override (\w+)=", message)):
+        hint = ", such as parallelism.strategy" if group[1] == "parallelism" else ""
+        return IsogradError(f"{group[1]} is a section of this config, not a choice. Set the keys under it{hint}.")
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", message):
         return with_origin(unknown_key(unknown[1]), overrides, folders, [])
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__

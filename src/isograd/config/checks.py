@@ -72,6 +72,9 @@ def _check_bounds(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
 
 
 def _check_optimizer(optim: OptimConfig) -> None:
+    for option in optim.args:
+        if hasattr(optim, option):
+            raise ConfigError(f"optim.args.{option}", f"optim.args.{option} has a key of its own. Set optim.{option}.")
     for option in _FOREIGN_OPTIONS.get(optim._target_, ()):
         if getattr(optim, option) is not None:
             raise ConfigError(

@@ -23,8 +23,6 @@ class Loader:
 
     def prefetch(self, make: Callable[[int], T], numbers: range) -> Iterator[T]:
         """`make(n)` for each of `numbers`, in order. `make` is pure, so workers cannot change a result."""
-        # The tokenizer's threads do not survive a fork, and would compete with the workers anyway.
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
         workers = min(self.workers, len(numbers))
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="This DataLoader will create")
@@ -48,6 +46,8 @@ class Loader:
 
     def _start_worker(self, worker: int) -> None:
         self.on_worker_start()
+        # Thread pools do not survive a fork: a worker that used the rank's would wait forever.
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
         cv2.setNumThreads(0)
 
 

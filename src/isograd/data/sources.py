@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from isograd.config.schema import DataConfig
 from isograd.config.targets import resolve_target
-from isograd.errors import ConfigError
+from isograd.errors import ConfigError, IsogradError
 
 Image = NDArray[np.uint8]  # [height, width, 3] in RGB, or [height, width]
 
@@ -74,7 +74,19 @@ def open_splits(config: DataConfig) -> Splits:
             "data._target_",
             f"data._target_={config._target_} returned a {type(splits).__name__}. It must return isograd.data.Splits.",
         )
+    if splits.eval and splits.eval.class_prompts:
+        _check_classes(splits.eval)
     return splits
+
+
+def _check_classes(source: PairSource) -> None:
+    """Now, because evaluation may come only after all the training."""
+    if any(isinstance(prompts, str) or not prompts for prompts in source.class_prompts):
+        raise IsogradError("The reader's class_prompts must hold a list of one or more captions for each class.")
+    classes = len(source.class_prompts)
+    for index in spread(len(source), 100_000):
+        if not 0 <= (label := source.label(index)) < classes:
+            raise IsogradError(f"The reader labels evaluation sample {index} as {label}, but has {classes} classes.")
 
 
 def refuse_paths(config: DataConfig, dataset: str, *keys: str) -> None:

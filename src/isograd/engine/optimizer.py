@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping
 
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -13,7 +13,7 @@ from isograd.config.schema import OptimConfig
 from isograd.config.targets import resolve_target
 from isograd.errors import ConfigError
 
-OptimizerFactory = Callable[[Iterable[nn.Parameter]], Optimizer]
+OptimizerFactory = Callable[[Mapping[str, nn.Parameter]], Optimizer]
 
 
 def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
@@ -27,11 +27,11 @@ def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
     if config._target_ == "torch.optim.AdamW" and "foreach" not in options:
         options.setdefault("fused", True)
 
-    def build(parameters: Iterable[nn.Parameter]) -> Optimizer:
+    def build(parameters: Mapping[str, nn.Parameter]) -> Optimizer:
         # One fused kernel cannot take both sharded and plain tensors.
         by_kind = defaultdict(list)
-        for parameter in parameters:
-            by_kind[parameter.ndim >= 2, isinstance(parameter, DTensor)].append(parameter)
+        for name, parameter in parameters.items():
+            by_kind[parameter.ndim >= 2, isinstance(parameter, DTensor)].append((name, parameter))
         groups = [
             {"params": members}
             | ({"weight_decay": config.weight_decay if decays else 0.0} if "weight_decay" in accepted else {})

@@ -43,12 +43,12 @@ def _train(config: Config, process: Process, folder: RunFolder) -> None:
     log.info("Run folder: %s", folder.root)
     build_optimizer = optimizer_factory(config.optim)
     task = ContrastiveTask(config, process)
-    parameters = task.named_parameters().values()
+    parameters = task.named_parameters()
     optimizer = build_optimizer(parameters)
     total_steps = config.train.steps or (config.train.epochs or 0) * task.steps_per_epoch
     log.info(
         "Training %s parameters for %d steps of %d samples, on %d rank(s) (%s, %s).",
-        f"{sum(parameter.numel() for parameter in parameters):,}",
+        f"{sum(parameter.numel() for parameter in parameters.values()):,}",
         total_steps,
         config.train.batch_size,
         process.world_size,

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Rows and columns. A CPU tile must stay in cache; an accelerator's must outlast a kernel launch.
-CPU_TILE = (1024, 1024)
+CPU_TILE = (1024, 2048)
 ACCELERATOR_TILE = (4096, 8192)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import cast
 
 import torch
@@ -15,14 +16,18 @@ from torch.nn.parallel import DistributedDataParallel
 from isograd.comm.groups import world_size
 
 
-def build_mesh(device: torch.device, shard_size: int) -> DeviceMesh | None:
+def build_mesh(device: torch.device, shard_size: int, timeout_s: float) -> DeviceMesh | None:
     """The mesh that shards weights over `shard_size` neighbouring ranks, or None if that is 1. Collective."""
     replicas = world_size() // shard_size
     if shard_size == 1:
         return None
     if replicas == 1:
-        return init_device_mesh(device.type, (shard_size,), mesh_dim_names=("shard",))
-    return init_device_mesh(device.type, (replicas, shard_size), mesh_dim_names=("replicate", "shard"))
+        mesh = init_device_mesh(device.type, (shard_size,), mesh_dim_names=("shard",))
+    else:
+        mesh = init_device_mesh(device.type, (replicas, shard_size), mesh_dim_names=("replicate", "shard"))
+    for group in mesh.get_all_groups():
+        dist.distributed_c10d.set_timeout(timedelta(seconds=timeout_s), group)  # a new group inherits none
+    return mesh
 
 
 class DataParallel:

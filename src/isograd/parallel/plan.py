@@ -12,6 +12,9 @@ from isograd.comm.groups import world_size
 from isograd.config.schema import Config
 from isograd.parallel.data_parallel import DataParallel, Replicated, Sharded
 
+# All blocks share one budget of graphs, which tower, gradient mode, evaluation and one-row batches multiply.
+_GRAPHS = 64
+
 
 def parallelize(
     module: nn.Module,
@@ -27,7 +30,7 @@ def parallelize(
     for block in blocks:
         if config.train.compile:
             # Eager's generator gives a replay the first pass's dropout masks, though their graphs differ.
-            block.forward = torch.compile(block.forward, options={"fallback_random": True})
+            block.forward = torch.compile(block.forward, options={"fallback_random": True}, recompile_limit=_GRAPHS)
         if config.train.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if mesh is not None:

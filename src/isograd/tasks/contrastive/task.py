@@ -55,7 +55,7 @@ class ContrastiveTask:
         self._loader = Loader(config.data.workers, device.type == "cuda", partial(die_with_parent, os.getpid()))
 
         # Each tower is spread on its own, since the two need different numbers of passes.
-        mesh = build_mesh(device, shard_size(config, process.world_size, process.local_size))
+        mesh = build_mesh(device, shard_size(config, process.world_size, process.local_size), config.cluster.timeout_s)
         self.image_tower, self.text_tower = (
             CachingTower(
                 parallelize(tower, tower.blocks, config, mesh, device), config.train.micro_batch_size, device, autocast
