@@ -35,6 +35,7 @@ def refusal(*arguments):
         (HEADER + b"\n# caf\xe9\n", ["mine.yaml, line 3 is not UTF-8"]),
         (HEADER.decode().encode("utf-16"), ["mine.yaml, line 1 is not UTF-8"]),
         (b"\xef\xbb\xbf" + HEADER + b"seed: 1\n", ["mine.yaml, line 1", "without a byte order mark"]),
+        (b"---\n" + HEADER + b"defaults:\n  - override /data: digits\n", ["mine.yaml, line 1", "that line first"]),
         (b"seed: 1\n", ["mine.yaml, line 1", "# @package _global_"]),
         (HEADER + b"seed: " + b"[" * 2000 + b"]" * 2000, ["nested too deeply"]),
     ],

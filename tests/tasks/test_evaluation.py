@@ -47,14 +47,20 @@ def test_recall_counts_each_sample_once_and_equals_a_plain_ranking(table, saved_
     assert run_ranks(world_size, evaluate, *overrides) == [expected] * world_size
 
 
+def read_digits_with_two_prompts(config):
+    splits = read_digits(config)
+    splits.eval.class_prompts = [[prompt, f"{prompt} digit"] for (prompt,) in splits.eval.class_prompts]
+    return splits
+
+
 def train_digits(run_dir):
     overrides = ["+experiment=clip_digits", "train.steps=25", "parallelism=fsdp", f"run_dir={run_dir}"]
-    train(make_config(*overrides), this_process())
+    train(make_config(*overrides, f"data._target_={__name__}.read_digits_with_two_prompts"), this_process())
 
 
 def test_zero_shot_accuracy_is_that_of_the_exported_model(tmp_path):
     run_ranks(2, train_digits, tmp_path)
-    source = read_digits(make_config("+experiment=clip_digits").data).eval
+    source = read_digits_with_two_prompts(make_config("+experiment=clip_digits").data).eval
     images, texts = embed_plainly(tmp_path / "export", source, [p for prompts in source.class_prompts for p in prompts])
     classes = torch.nn.functional.normalize(texts.view(10, -1, texts.shape[1]).mean(dim=1))
     right = sum(guess == source.label(n) for n, guess in enumerate((images @ classes.T).argmax(dim=1).tolist()))

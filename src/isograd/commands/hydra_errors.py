@@ -27,21 +27,19 @@ def explain_hydra_error(error: Exception, overrides: Sequence[str], folders: Seq
     if isinstance(error, OverrideParseException) and "=" in error.override:
         key, _, value = error.override.partition("=")
         return IsogradError(f"{error.override} cannot be parsed. If it is plain text, quote it: \"{key}='{value}'\".")
-    if "str is not a subclass of" in message and (group := re.match(r"Error merging override (\w+)=", message)):
-        hint = ", such as parallelism.strategy" if group[1] == "parallelism" else ""
-        return IsogradError(f"{group[1]} is a section of this config, not a choice. Set the keys under it{hint}.")
     if unknown := re.match(r"Could not override '([^']+)'\.\s+To append", message):
         return with_origin(unknown_key(unknown[1]), overrides, folders, [])
     cause = error if isinstance(error, OmegaConfBaseException) else error.__cause__ or error.__context__
+    in_file = re.findall(r"^In '([^']+)'", message)
+    # Without its header, an experiment's keys and groups land under "experiment".
+    if "@experiment." in message or getattr(cause, "full_key", None) == "experiment":
+        for file in config_files(folders, in_file):
+            marked = file.read_bytes().startswith(codecs.BOM_UTF8)
+            advice = "Save it as UTF-8 without a byte order mark." if marked else "Put that line first."
+            return IsogradError(f'{file}, line 1: an experiment must start with "# @package _global_". {advice}')
     if not isinstance(cause, OmegaConfBaseException):
         return IsogradError(message.partition("\nConfig search path:")[0].strip())
-    if not (in_file := re.match(r"In '([^']+)'", message)):
-        return with_origin(explain(cause), overrides, folders, [])
-    if cause.full_key == "experiment" and (file := next(config_files(folders, [in_file[1]]), None)):
-        marked = file.read_bytes().startswith(codecs.BOM_UTF8)
-        advice = "Save it as UTF-8 without a byte order mark." if marked else "Add that line."
-        return IsogradError(f'{file}, line 1: an experiment must start with "# @package _global_". {advice}')
-    return with_origin(explain(cause), [], folders, [in_file[1]])
+    return with_origin(explain(cause), [] if in_file else overrides, folders, in_file)
 
 
 def _undecodable_file(error: UnicodeDecodeError, folders: Sequence[Path]) -> str:

@@ -51,6 +51,10 @@ def explain(error: OmegaConfBaseException) -> ConfigError:
     if isinstance(error, ConfigAttributeError | ConfigKeyError):
         return unknown_key(key)
     reason = str(error).splitlines()[0].rstrip(".")
+    if chosen := re.search(r"str is not a subclass of (\w+)Config", reason):  # a stored config has no groups
+        key = chosen[1].lower()
+        hint = ", such as parallelism.strategy" if key == "parallelism" else ""
+        return ConfigError(key, f"{key} is a section of this config, not a choice. Set the keys under it{hint}.")
     return ConfigError(key.partition("[")[0], f"{key}: {reason}." if key else f"{reason}.")
 
 

@@ -6,7 +6,7 @@ from isograd.config.schema import DataConfig
 from isograd.data.sources import LabelledImages, Splits, refuse_paths
 
 _NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_TEMPLATES = ("a handwritten {}", "a small picture of the digit {}")
+_CAPTIONS = [f"a handwritten {name}" for name in _NAMES]
 _DARKEST = 16
 
 
@@ -18,6 +18,4 @@ def read_digits(config: DataConfig) -> Splits:
     digits = load_digits()
     images = np.rint(digits.images * (255 / _DARKEST)).astype(np.uint8)
     held_out = np.arange(len(images)) % 5 == 0
-    return Splits(
-        *(LabelledImages(images[part], digits.target[part], _NAMES, _TEMPLATES) for part in (~held_out, held_out))
-    )
+    return Splits(*(LabelledImages(images[part], digits.target[part], _CAPTIONS) for part in (~held_out, held_out)))

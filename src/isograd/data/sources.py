@@ -44,14 +44,13 @@ class Splits(NamedTuple):
 
 
 class LabelledImages(PairSource):
-    """Images in memory, captioned by filling their class's name into templates."""
+    """Images in memory, with one caption for each class."""
 
-    def __init__(
-        self, images: NDArray[np.uint8], labels: NDArray[np.integer], names: Sequence[str], templates: Sequence[str]
-    ) -> None:
+    def __init__(self, images: NDArray[np.uint8], labels: NDArray[np.integer], captions: Sequence[str]) -> None:
         self._images = images
         self._labels = labels
-        self.class_prompts = [[template.format(name) for template in templates] for name in names]
+        self._captions = captions
+        self.class_prompts = [[caption] for caption in captions]
 
     def __len__(self) -> int:
         return len(self._images)
@@ -60,8 +59,7 @@ class LabelledImages(PairSource):
         return self._images[index]
 
     def caption(self, index: int) -> str:
-        prompts = self.class_prompts[self.label(index)]
-        return prompts[index % len(prompts)]
+        return self._captions[self.label(index)]
 
     def label(self, index: int) -> int:
         return int(self._labels[index])

@@ -38,7 +38,9 @@ def read_lines(file: Path) -> Iterator[str]:
             for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise IsogradError(f"{file}, line {number} is over {MAX_LINE_CHARACTERS:,} characters long.")
-                if "\0" in line or (not line.isascii() and _UNDECODED.search(line)):
+                if "\0" in line:
+                    raise IsogradError(f"{file}, line {number} holds a NUL byte. The file is binary or damaged.")
+                if not line.isascii() and _UNDECODED.search(line):
                     raise IsogradError(f"{file}, line {number} is not valid {encoding} text. Save it as UTF-8.")
                 yield line.lstrip("\ufeff")  # joined files keep their marks
     except (OSError, UnicodeError) as error:
