@@ -30,7 +30,9 @@ def parallelize(
     for block in blocks:
         if config.train.compile:
             # Eager's generator gives a replay the first pass's dropout masks, though their graphs differ.
-            block.forward = torch.compile(block.forward, options={"fallback_random": True}, recompile_limit=_GRAPHS)
+            block.forward = torch.compile(  # type: ignore[call-overload]  # its stubs lack recompile_limit
+                block.forward, options={"fallback_random": True}, recompile_limit=_GRAPHS
+            )
         if config.train.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if mesh is not None:
