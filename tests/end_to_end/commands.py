@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -21,13 +22,20 @@ def started(command, cwd, **options):
     """A process in a group of its own, as a shell's job is, with its output in `cwd`/output.txt."""
     with (Path(cwd) / "output.txt").open("w") as output:
         streams = {"stdin": subprocess.DEVNULL, "stdout": output, "stderr": subprocess.STDOUT} | options
-        process = subprocess.Popen([str(word) for word in command], cwd=cwd, start_new_session=True, **streams)
+        process = subprocess.Popen(
+            [str(word) for word in command], cwd=cwd, start_new_session=True, preexec_fn=_heed_ctrl_c, **streams
+        )
     try:
         yield process
     finally:
         if process.poll() is None:
             os.killpg(process.pid, 9)
             process.wait()
+
+
+def _heed_ctrl_c():
+    """Tests that were started in the background would pass on that it is ignored."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 def run(command, cwd, **options):
