@@ -13,8 +13,7 @@ from isograd.errors import ConfigError
 def resolve_target(section: str, name: str, options: dict[str, Any]) -> Callable[..., Any]:
     """Import `name`, and check that it takes one positional argument and `options`."""
     key = f"{section}._target_"
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))  # an installed command does not search here, though a script does
+    search_working_directory()
     try:
         target = pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
@@ -24,3 +23,9 @@ def resolve_target(section: str, name: str, options: dict[str, Any]) -> Callable
     except TypeError as error:
         raise ConfigError(key, f"{key}={name} does not fit the settings of {section}: {error}.") from error
     return target
+
+
+def search_working_directory() -> None:
+    """A script finds the user's modules beside it. An installed command would not."""
+    if str(Path.cwd()) not in sys.path:
+        sys.path.append(str(Path.cwd()))

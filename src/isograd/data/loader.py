@@ -19,11 +19,14 @@ T = TypeVar("T")
 class Loader:
     workers: int
     pin_memory: bool
+    start_method: str | None
     on_worker_start: Callable[[], None]
 
     def prefetch(self, make: Callable[[int], T], numbers: range) -> Iterator[T]:
         """`make(n)` for each of `numbers`, in order. `make` is pure, so workers cannot change a result."""
         workers = min(self.workers, len(numbers))
+        # A forked worker needs no imports.
+        start_method = self.start_method or ("fork" if sys.platform == "linux" else None)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="This DataLoader will create")
             batches = iter(
@@ -35,8 +38,7 @@ class Loader:
                     collate_fn=_unchanged,
                     pin_memory=self.pin_memory,
                     worker_init_fn=self._start_worker,
-                    # A forked worker shares the data and needs no imports.
-                    multiprocessing_context="fork" if workers and sys.platform == "linux" else None,
+                    multiprocessing_context=start_method if workers else None,
                 )
             )
         for batch in batches:
