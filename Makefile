@@ -8,7 +8,7 @@ venv: $(INSTALLED)
 
 $(INSTALLED): requirements.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -r requirements.txt -e '.[dev]'
+	$(BIN)/pip install -r requirements.txt -e '.[dev,sweep]'
 	touch $@
 
 run: venv
@@ -29,3 +29,4 @@ docs: venv
 bench: venv
 	$(BIN)/pip install -r requirements.txt -e '.[bench]'
 	$(BIN)/python benchmarks/softmax_loss.py
+	$(BIN)/python benchmarks/shared_data.py

@@ -1,2 +1,2 @@
-# Ranks on this machine, or those that torchrun started.
-nproc: 1
+# Ranks on this machine, or those that srun, torchrun or accelerate started.
+kind: local

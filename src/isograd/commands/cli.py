@@ -1,27 +1,37 @@
 """`isograd COMMAND`."""
 
-import os
+import contextlib
 import signal
 import sys
-import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from importlib import metadata
 from typing import NoReturn
 
 from isograd.commands.composing import compose_and_call
+from isograd.commands.doctor import doctor
+from isograd.commands.report import report
 from isograd.commands.train import train
 from isograd.commands.verify import verify
-from isograd.errors import describe
-from isograd.launch.lifetime import Terminated, unwind_on_sigterm
+from isograd.errors import IsogradError, describe
+from isograd.launch.environment import process_from_environment
+from isograd.launch.lifetime import Terminated, exit_rank, unwind_on_sigterm
 
-_COMMANDS = {"train": train, "verify": verify}
+_COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
+    "train": partial(compose_and_call, train),
+    "verify": partial(compose_and_call, verify),
+    "report": report,
+    "doctor": doctor,
+}
 _USAGE = """\
-usage: isograd COMMAND [OVERRIDE ...]
+usage: isograd COMMAND ...
 
-  train    Train a model.                                    isograd train +experiment=clip_digits
-  verify   Compare a layout's gradient with plain autograd.  isograd verify +experiment=clip_digits cluster.nproc=3
+  train OVERRIDES    Train a model:  isograd train +experiment=clip_digits
+  verify OVERRIDES   Compare a layout's gradient with plain autograd.
+  report FOLDER      Rank the runs of a sweep, as a table, a CSV and an HTML page.
+  doctor             Check a machine, or under srun an allocation.
 
-`isograd train --help` lists the settings."""
+`isograd COMMAND --help` says more."""
 _HEAD_START_S = 3.0
 
 
@@ -35,7 +45,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)
     unwind_on_sigterm()
     try:
-        compose_and_call(_COMMANDS[name], rest)
+        _COMMANDS[name](rest)
     except KeyboardInterrupt as stop:
         _exit("Stopped.", 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT))
     except Exception as error:
@@ -43,13 +53,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _exit(message: str, status: int) -> NoReturn:
-    if "RANK" not in os.environ:
-        print(message, file=sys.stderr)
-        sys.exit(status)
-    signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
-    if os.environ.get("LOCAL_RANK", "0") != "0":
-        # If the node's first rank has the same to say, torchrun ends us before we repeat it.
-        time.sleep(_HEAD_START_S)
-    sys.stdout.flush()
-    print(f"[rank {os.environ['RANK']}] {message}", file=sys.stderr, flush=True)
-    os._exit(status)  # a normal exit may wait on collectives that will never complete
+    with contextlib.suppress(IsogradError):  # the environment may be what the message is about
+        if (process := process_from_environment()) is not None:
+            # If the node's first rank has the same to say, the launcher ends us before we repeat it.
+            exit_rank(message, status, str(process.rank), wait_s=_HEAD_START_S if process.local_rank else 0)
+    print(message, file=sys.stderr)
+    sys.exit(status)

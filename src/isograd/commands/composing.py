@@ -1,28 +1,35 @@
 """The edge where Hydra composes a config, once. Below it, code sees frozen dataclasses."""
 
-import dataclasses
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import hydra
 from hydra.conf import HydraConf
 from hydra.core.config_store import ConfigStore
 from hydra.core.hydra_config import HydraConfig
-from hydra.types import RunMode
-from omegaconf import DictConfig
+from omegaconf import DictConfig, OmegaConf
 
 from isograd.commands.hydra_errors import HYDRA_ERRORS, explain_hydra_error
+from isograd.commands.sweeping import Sweep
 from isograd.config.building import build_config, schema_node
 from isograd.config.origins import with_origin
 from isograd.config.schema import Config
-from isograd.errors import ConfigError, IsogradError, describe
+from isograd.errors import ConfigError, IsogradError
 
 _FOLDER_OPTIONS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_OPTIONS = (*_FOLDER_OPTIONS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i")
-# The run folder is ours alone. Given here and not in conf/, these also hold when a stored config is rerun.
-_HYDRA_OUTPUT = ("hydra.run.dir=.", "hydra.sweep.dir=${run_dir}", "hydra.output_subdir=null", "hydra/job_logging=none")
+_LAUNCHER = "hydra_plugins.isograd_launcher.BatchLauncher"
+# Hydra must leave the run folder to us. Given here and not in conf/, these also hold when a stored config is rerun.
+_HYDRA_SETTINGS = (
+    "hydra.run.dir=.",
+    "hydra.sweep.dir=${run_dir}",
+    "hydra.output_subdir=null",
+    "hydra/job_logging=none",
+    "hydra/launcher=isograd",
+)
 
 
 def conf_folder() -> Path:
@@ -32,46 +39,75 @@ def conf_folder() -> Path:
 
 
 def compose_and_call(command: Callable[[Config], None], arguments: Sequence[str]) -> None:
-    """Call `command` once, or once per run of a sweep. Hydra's own options, such as --help, work too."""
+    """Call `command` once, or once per run of a sweep, here or on Slurm. Hydra's own options work too."""
     overrides, options, user_folders = _sort_arguments(arguments)
-    folders = [*user_folders, conf_folder()]
+    if any(override.lstrip("+~").startswith(("hydra/launcher", "hydra.launcher")) for override in overrides):
+        raise IsogradError("isograd has its own launcher. Use cluster=slurm and the cluster keys, not hydra/launcher.")
+    task = _Task(command, overrides, [*user_folders, conf_folder()])
     ConfigStore.instance().store("schema", schema_node())
+    ConfigStore.instance().store("isograd", {"_target_": _LAUNCHER}, group="hydra/launcher")
 
-    failures: list[Exception] = []
-
-    @hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")
     def call(composed: DictConfig) -> None:
-        # Failures are kept from Hydra, which would add to their message and show only a sweep's first.
-        run = HydraConfig.get()
-        try:
-            command(_config_of(composed, run))
-        except ConfigError as error:
-            failures.append(with_origin(error, overrides, folders, _files_in_use(run)))
-        except Exception as error:
-            failures.append(error)
-        else:
-            return
-        if run.mode == RunMode.MULTIRUN:
-            print(f"Run {run.job.num}: {describe(failures[-1])}", file=sys.stderr, flush=True)
-            failures[-1] = IsogradError(f"{len(failures)} run(s) of the sweep failed; see above.")
+        task.run_one(composed)
 
-    sys.argv[1:] = [*_HYDRA_OUTPUT, *overrides, *options]
+    call.run_batch = task.run_batch  # type: ignore[attr-defined]
+    sys.argv[1:] = [*_HYDRA_SETTINGS, *overrides, *options]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors for us to word, instead of printing them
     try:
-        call()
+        hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(call)()
     except HYDRA_ERRORS as error:
-        raise explain_hydra_error(error, overrides, folders) from error
-    if failures:
-        raise failures[-1]
+        raise explain_hydra_error(error, overrides, task.folders) from error
+    except ValueError:
+        if not (task.sweep and task.sweep.failures):  # Optuna raises when it has no finished trial to call best
+            raise
+    if task.failure:
+        raise task.failure
+    if task.sweep and task.sweep.failures:
+        raise IsogradError(f"{task.sweep.failures} run(s) of the sweep failed; see above.")
 
 
-def _config_of(composed: DictConfig, run: HydraConf) -> Config:
-    config = build_config(composed)
-    if run.mode != RunMode.MULTIRUN:
-        return config
-    if "RANK" in os.environ:
-        raise IsogradError("A sweep cannot run under torchrun. Use -m with cluster.nproc=N.")
-    return dataclasses.replace(config, run_dir=run.runtime.output_dir)
+@dataclass
+class _Task:
+    command: Callable[[Config], None]
+    overrides: list[str]
+    folders: list[Path]
+    failure: Exception | None = None  # kept from Hydra, which would add to its message
+    sweep: Sweep | None = None
+
+    def run_one(self, composed: DictConfig) -> None:
+        try:
+            config = build_config(composed)
+            if config.cluster.kind == "slurm":
+                from isograd.commands.submitting import run_on_slurm  # submitit is slow to import
+
+                self.failure = next(iter(run_on_slurm(self.command, [config], Path(config.run_dir))), None)
+            else:
+                self.command(config)
+        except ConfigError as error:
+            self.failure = self._located(error, HydraConfig.get())
+        except Exception as error:
+            self.failure = error
+
+    def run_batch(self, batch: list[DictConfig], first_number: int) -> list[float]:
+        run = batch[0].hydra
+        roots = [Path(composed.hydra.sweep.dir).expanduser().absolute() for composed in batch]
+        self.sweep = self.sweep or Sweep(self.command, roots[0])
+        try:
+            for composed, root in zip(batch, roots, strict=True):
+                cluster = dict(composed.get("cluster", {}))
+                self.sweep.admit(cluster, root, needs_results="BasicSweeper" not in run.sweeper._target_)
+            return self.sweep.run([self._config_or_refusal(composed) for composed in batch], first_number)
+        except ConfigError as error:
+            raise self._located(error, run) from error
+
+    def _config_or_refusal(self, composed: DictConfig) -> Config | IsogradError:
+        try:
+            return build_config(OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]))
+        except ConfigError as error:
+            return self._located(error, composed.hydra)
+
+    def _located(self, error: ConfigError, run: HydraConf) -> IsogradError:
+        return with_origin(error, self.overrides, self.folders, _files_in_use(run))
 
 
 def _files_in_use(run: HydraConf) -> list[str]:

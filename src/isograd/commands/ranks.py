@@ -1,4 +1,4 @@
-"""Run a function on every rank: in this process, in new local ones, or as one of torchrun's."""
+"""Run a function on every rank: in this process, in new local ones, or as one of srun's or torchrun's."""
 
 import os
 import pkgutil
@@ -8,9 +8,10 @@ from functools import partial
 from isograd.config.checks import shard_size
 from isograd.config.schema import Config
 from isograd.errors import ConfigError
+from isograd.launch.environment import process_from_environment, under_torchrun
 from isograd.launch.lifetime import die_with_parent
 from isograd.launch.local import run_local_ranks
-from isograd.launch.process import Process, process_from_environment
+from isograd.launch.process import Process
 
 
 def run_on_ranks(function: str, config: Config) -> None:
@@ -29,8 +30,7 @@ def run_on_ranks(function: str, config: Config) -> None:
             "cluster.nproc",
             f"cluster.nproc={nproc}, but the launcher started {given.local_size} rank(s) on this node. Leave it out.",
         )
-    shard_size(config, given.world_size, given.local_size)
-    if "TORCHELASTIC_RUN_ID" in os.environ:
+    if under_torchrun():
         die_with_parent(os.getppid())  # a killed torchrun would leave its ranks running
     _run_rank(function, config, given)
 

@@ -60,7 +60,7 @@ def explain(error: OmegaConfBaseException) -> ConfigError:
 
 def unknown_key(key: str) -> ConfigError:
     known = [name for name, _, _ in settings(Config())]
-    if key.rpartition(".")[0].endswith(".args"):
+    if key.rpartition(".")[0].endswith((".args", ".sbatch")):
         return ConfigError(key, f"{key} is not set yet. Add it with a plus: +{key}=VALUE.")
     elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     sections = sorted({name.rpartition(".")[0] for name in known})

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from isograd.config.schema import FILES_READER, Config, DataConfig, ModelConfig, OptimConfig, settings
+from isograd.config.schema import FILES_READER, ClusterConfig, Config, DataConfig, ModelConfig, OptimConfig, settings
 from isograd.errors import ConfigError
 
 _COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
@@ -15,9 +15,8 @@ _FOREIGN_OPTIONS = {"torch.optim.AdamW": ("momentum",), "torch.optim.SGD": ("bet
 
 def check(config: Config) -> None:
     """Everything that can be known before data or a model is opened."""
-    for key, value, definition in settings(config):
-        if value is not None:
-            _check_bounds(key, value, definition.metadata)
+    check_bounds(config)
+    _check_cluster(config.cluster)
     if config.train.steps is None and config.train.epochs is None:
         raise ConfigError("train.epochs", "train.steps and train.epochs are both null. Set one of them.")
     if config.parallelism.shard_size is not None and config.parallelism.strategy != "hsdp":
@@ -31,6 +30,12 @@ def check(config: Config) -> None:
         caption_limit(config.data, config.model.arch.context_length)
     if config.data._target_ == FILES_READER:
         _check_files(config.data)
+
+
+def check_bounds(section: Any) -> None:
+    for key, value, definition in settings(section):
+        if value is not None:
+            _check_value(key, value, definition.metadata)
 
 
 def shard_size(config: Config, world_size: int, local_size: int) -> int:
@@ -56,7 +61,7 @@ def caption_limit(data: DataConfig, model_limit: int) -> int:
     return data.max_length or model_limit
 
 
-def _check_bounds(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
+def _check_value(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
     if value == "":
         raise ConfigError(key, f"{key} is empty. Give it a value.")
     if "choices" in bounds and value not in bounds["choices"]:
@@ -69,6 +74,23 @@ def _check_bounds(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
         for name, holds in _COMPARISONS.items():
             if name in bounds and not holds(number, bounds[name]):
                 raise ConfigError(key, f"{key}={value} must be {name.replace('_', ' ')} {bounds[name]}.")
+
+
+def _check_cluster(cluster: ClusterConfig) -> None:
+    for name, value in cluster.sbatch.items():
+        if not f"{name}{value}".isprintable() or value is False or not isinstance(value, str | int | float):
+            raise ConfigError(f"cluster.sbatch.{name}", f"cluster.sbatch.{name} must be true, or one line of text.")
+    for key, value, definition in settings(cluster, "cluster."):
+        default = getattr(ClusterConfig(), definition.name)
+        if cluster.kind != "slurm" and definition.metadata.get("slurm") and value != default:
+            raise ConfigError(key, f"{key} is set, but this run would stay on this machine. Add cluster=slurm.")
+        if isinstance(value, str) and not value.isprintable():
+            raise ConfigError(key, f"{key}={value!r} must be one line of text.")
+    if cluster.kind == "slurm" and cluster.device != "cpu" and 0 < cluster.gpus_per_node < cluster.nproc:
+        raise ConfigError(
+            "cluster.gpus_per_node",
+            f"cluster.gpus_per_node={cluster.gpus_per_node} is too few for {cluster.nproc} ranks per node.",
+        )
 
 
 def _check_optimizer(optim: OptimConfig) -> None:

@@ -7,15 +7,38 @@ from typing import Any
 
 
 def _key(default: Any, doc: str, **bounds: Any) -> Any:
-    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below` and `length`."""
+    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below` and `length`.
+
+    `slurm` marks one that has a meaning only under `cluster=slurm`.
+    """
     return field(default=default, metadata={"doc": doc, **bounds})
 
 
 @dataclass(frozen=True)
 class ClusterConfig:
-    nproc: int = _key(1, "Ranks to start. Under torchrun the environment decides.", at_least=1, at_most=1024)
+    kind: str = _key("local", "Set by `cluster=`.", choices=("local", "slurm"))
+    nproc: int = _key(1, "Ranks per node. Under srun or torchrun the environment decides.", at_least=1, at_most=1024)
     device: str = _key("auto", "`auto` is CUDA if there is one.", choices=("auto", "cpu", "cuda"))
-    timeout_s: float = _key(1800.0, "How long a rank waits for the others.", at_least=1, at_most=10**7)
+    timeout_s: float = _key(1800.0, "How long a collective waits for the other ranks.", at_least=1, at_most=10**7)
+    rendezvous_timeout_s: float = _key(600.0, "How long to wait for all ranks to start.", at_least=1, at_most=10**7)
+    start_method: str | None = _key(
+        None, "Of loader workers. Null: `fork` on Linux, else Python's own.", choices=("fork", "spawn", "forkserver")
+    )
+    nodes: int = _key(1, "`slurm`: nodes.", at_least=1, slurm=True)
+    gpus_per_node: int = _key(0, "`slurm`: GPUs per node.", at_least=0, slurm=True)
+    cpus_per_task: int = _key(1, "`slurm`: CPUs per rank.", at_least=1, slurm=True)
+    mem_gb: float | None = _key(None, "`slurm`: memory per node. Null: Slurm's default.", at_least=0.001, slurm=True)
+    time_min: int | None = _key(None, "`slurm`: time limit in minutes. Null: the partition's.", at_least=1, slurm=True)
+    partition: str | None = _key(None, "`slurm`: the partition.", slurm=True)
+    account: str | None = _key(None, "`slurm`: the account.", slurm=True)
+    qos: str | None = _key(None, "`slurm`: the quality of service.", slurm=True)
+    constraint: str | None = _key(None, "`slurm`: the nodes' features.", slurm=True)
+    setup: tuple[str, ...] = _key((), "`slurm`: shell lines to run before srun.", slurm=True)
+    sbatch: dict[str, Any] = field(
+        default_factory=dict, metadata={"doc": "`slurm`: further sbatch options, by their long names.", "slurm": True}
+    )
+    wait: bool = _key(True, "`slurm`: wait for the job. False: submit and return.", slurm=True)
+    dry_run: bool = _key(False, "`slurm`: print the batch script, and submit nothing.", slurm=True)
 
 
 @dataclass(frozen=True)
@@ -79,6 +102,7 @@ class DataConfig:
     flip: bool = _key(False, "Mirror half the images.")
     shift: float = _key(0.0, "Move images by up to this share of their side.", at_least=0, at_most=0.5)
     max_length: int | None = _key(None, "Tokens kept of a caption. Null: the model's limit.", at_least=3)
+    shared: bool = _key(True, "Run the reader once per node, and share its arrays. False: on every rank.")
     workers: int = _key(2, "Loader processes per rank. 0 loads in the rank.", at_least=0, at_most=256)
 
 
@@ -118,6 +142,9 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: int | None = _key(None, "In steps. The last step is always evaluated; null or 0: only it.", at_least=0)
+    objective: str | None = _key(
+        None, "The metric that a sweep returns and ranks by. Null: zero-shot top-1, else recall at 1, else `loss`."
+    )
 
 
 @dataclass(frozen=True)

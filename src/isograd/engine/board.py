@@ -29,7 +29,7 @@ class Board:
         values = {key: v if isinstance(v, int | float | str) else str(v) for key, v, _ in settings(config)}
         if self._writer.file_writer is not None:
             # `add_hparams` would open a second run, apart from the curves.
-            self._writer.file_writer.add_summary(hparams_pb(values))
+            self._writer.file_writer.add_summary(hparams_pb(values, trial_id=config.run_dir))
 
     def record(self, row: Mapping[str, float]) -> None:
         for name, value in row.items():

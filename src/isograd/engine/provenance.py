@@ -17,10 +17,14 @@ def describe_run(ranks: list[Process]) -> dict[str, Any]:
     return {
         "ranks": [{"rank": p.rank, "local_rank": p.local_rank, "host": p.host, "device": p.device} for p in ranks],
         "master_addr": ranks[0].master_addr,
-        "versions": {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES},
+        "versions": versions(),
         # An installed isograd has no checkout; the user's own project is the next best thing.
         "git_commit": _commit(Path(__file__).parent) or _commit(Path.cwd()),
     }
+
+
+def versions() -> dict[str, str | None]:
+    return {name: _version(name) for name in _PACKAGES} | {"python": platform.python_version()}
 
 
 def _version(package: str) -> str | None:

@@ -1,9 +1,10 @@
 """The files of a run. The launcher uses this too, so it imports no torch."""
 
+import contextlib
 import json
 import math
-import os
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,16 @@ class RunFolder:
         self.logs = self.root / "logs"
         self._facts = self.logs / "start.json"
 
-    def require_unused(self) -> None:
-        """Refuse to write over anything but an attempt that ended before its first step."""
+    def in_use(self) -> Path | None:
+        """A file that a new run would destroy. An attempt that ended before its first step leaves none."""
         kept = [self.export] if self._facts.exists() else [self.export, self.config, self.result]
         if self.metrics.is_file() and self.metrics.stat().st_size > 0:
-            kept.insert(0, self.metrics)
-        for file in kept:
-            if file.exists():
-                raise ConfigError("run_dir", f"run_dir={self.root} already holds {file.name}. Choose a new folder.")
+            return self.metrics
+        return next((file for file in kept if file.exists()), None)
+
+    def require_unused(self) -> None:
+        if file := self.in_use():
+            raise ConfigError("run_dir", f"run_dir={self.root} already holds {file.name}. Choose a new folder.")
 
     def create(self) -> None:
         try:
@@ -48,19 +51,22 @@ class RunFolder:
         """Write result.json, if the run got as far as starting."""
         if not self._facts.exists() or (self.result.exists() and not overwrite):
             return
-        metrics = self._last_values()
+        metrics = self.last_values()
         result = {"format_version": FORMAT_VERSION, "status": status, "steps": metrics.get("step", 0)}
         result |= {"error": error, "metrics": metrics, **json.loads(self._facts.read_text(encoding="utf-8"))}
         _write_whole(self.result, json.dumps(result, indent=2) + "\n")
 
-    def _last_values(self) -> dict[str, Any]:
-        values: dict[str, Any] = {}
+    def rows(self) -> Iterator[dict[str, Any]]:
+        """The lines of metrics.jsonl, but for a torn one such as a killed writer leaves."""
         if self.metrics.exists():
-            with self.metrics.open(encoding="utf-8") as lines:
+            with self.metrics.open("rb") as lines:
                 for line in lines:
-                    if line.endswith("\n"):  # a killed writer may leave half a line
-                        values |= json.loads(line)
-        return values
+                    with contextlib.suppress(ValueError):
+                        if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
+                            yield row
+
+    def last_values(self) -> dict[str, Any]:
+        return {name: value for row in self.rows() for name, value in row.items()}
 
 
 def outcome_of(error: BaseException) -> tuple[str, str | None]:
@@ -76,6 +82,6 @@ def metrics_line(row: Mapping[str, float]) -> str:
 
 
 def _write_whole(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.{os.getpid()}")
+    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
     partial.write_text(text, encoding="utf-8")
     partial.replace(file)

@@ -3,7 +3,7 @@
 import dataclasses
 import logging
 
-from isograd.comm.groups import gather_objects
+from isograd.comm import barrier, gather_objects
 from isograd.config.building import to_yaml
 from isograd.config.schema import Config
 from isograd.engine.console import logging_to
@@ -27,7 +27,7 @@ def train(config: Config, process: Process) -> None:
     folder.create()
     if process.is_main:
         folder.start(to_yaml(config), describe_run(list(ranks)))
-    gather_objects(None)  # from here on any rank can report a failure
+    barrier()  # from here on any rank can report a failure
 
     try:
         with logging_to(folder.logs / f"rank{process.rank}.log", console=process.is_main):

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from isograd.comm.groups import gather_objects
+from isograd.comm import gather_objects
 from isograd.config.schema import Config
 from isograd.engine.comparison import ENTRY_TOLERANCE, TENSOR_TOLERANCE, Comparison, compare_gradients
 from isograd.engine.console import logging_to

@@ -1,12 +1,15 @@
 """Tie a process's life to its parent's, and turn requests to stop into an exception."""
 
 import ctypes
+import multiprocessing
 import os
 import signal
 import sys
 import threading
 import time
+from collections.abc import Callable
 from types import FrameType
+from typing import NoReturn
 
 _PR_SET_PDEATHSIG = 1
 
@@ -23,21 +26,43 @@ def unwind_on_sigterm() -> None:
 
 
 def die_with_parent(parent: int) -> None:
-    """End this process when process `parent` ends, even by SIGKILL."""
+    """End this process when its parent process, `parent`, ends, even by SIGKILL."""
     if sys.platform == "linux":
         # The kernel does it, so it works while this process is stuck in a collective.
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-        _exit_if_orphaned(parent)
+        if os.getppid() != parent:
+            os._exit(1)
     else:
-        threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+        _exit_after(lambda: _await_orphaning(parent))
 
 
-def _watch(parent: int) -> None:
-    while True:
-        _exit_if_orphaned(parent)
-        time.sleep(0.5)
+def die_with_starter() -> None:
+    """For a child of multiprocessing, whose parent may be a fork server rather than the process that started it."""
+    starter = multiprocessing.parent_process()
+    assert starter is not None
+    if starter.pid == os.getppid():
+        die_with_parent(os.getppid())
+    else:
+        _exit_after(starter.join)
 
 
-def _exit_if_orphaned(parent: int) -> None:
-    if os.getppid() != parent:
+def exit_rank(message: str, status: int, rank: str, wait_s: float) -> NoReturn:
+    """End one rank of a failed job, saying why after `wait_s` unless its launcher ends it first."""
+    signal.signal(signal.SIGTERM, lambda *_: os._exit(status))
+    time.sleep(wait_s)
+    sys.stdout.flush()
+    print(f"[rank {rank}] {message}", file=sys.stderr, flush=True)
+    os._exit(status)  # a normal exit may wait on collectives that will never complete
+
+
+def _exit_after(wait: Callable[[], object]) -> None:
+    def watch() -> None:
+        wait()
         os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _await_orphaning(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(0.5)

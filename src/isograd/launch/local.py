@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from typing import Any, Generic, TypeVar
 
 from isograd.errors import IsogradError, describe
-from isograd.launch.lifetime import die_with_parent, unwind_on_sigterm
+from isograd.launch.lifetime import die_with_starter, unwind_on_sigterm
 from isograd.launch.process import Process
 
 T = TypeVar("T")
@@ -61,7 +61,7 @@ def run_local_ranks(main: RankMain[T], count: int) -> T:
             for number in range(count):
                 place = Process(number, count, number, count, *store_socket.getsockname())
                 reader, writer = context.Pipe(duplex=False)
-                arguments = (main, place, store_socket, writer, os.getpid())
+                arguments = (main, place, store_socket, writer)
                 process = context.Process(target=_run_rank, args=arguments, name=f"rank{number}")
                 process.start()
                 writer.close()
@@ -109,10 +109,8 @@ def _ending(exit_code: int | None) -> str:
     return f"was killed by signal {-exit_code} ({signal.strsignal(-exit_code)}){hint}"
 
 
-def _run_rank(
-    main: RankMain[T], process: Process, store_socket: socket.socket, pipe: Connection, launcher: int
-) -> None:
-    die_with_parent(launcher)
+def _run_rank(main: RankMain[T], process: Process, store_socket: socket.socket, pipe: Connection) -> None:
+    die_with_starter()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which stops us
     unwind_on_sigterm()
     if sys.platform == "linux":

@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from isograd.comm.groups import world_size
+from isograd.comm.nodes import ranks_by_node
 
 
 def build_mesh(device: torch.device, shard_size: int, timeout_s: float) -> DeviceMesh | None:
@@ -24,7 +25,10 @@ def build_mesh(device: torch.device, shard_size: int, timeout_s: float) -> Devic
     if replicas == 1:
         mesh = init_device_mesh(device.type, (shard_size,), mesh_dim_names=("shard",))
     else:
-        mesh = init_device_mesh(device.type, (replicas, shard_size), mesh_dim_names=("replicate", "shard"))
+        # Neighbours by machine, which under cyclic placement are not neighbours by number.
+        by_node = torch.tensor([number for ranks in ranks_by_node() for number in ranks])
+        rows = by_node.view(replicas, shard_size).sort(dim=1).values
+        mesh = DeviceMesh(device.type, rows, mesh_dim_names=("replicate", "shard"))
     for group in mesh.get_all_groups():
         dist.distributed_c10d.set_timeout(timedelta(seconds=timeout_s), group)  # a new group inherits none
     return mesh

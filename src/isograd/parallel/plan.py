@@ -9,11 +9,25 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from isograd.comm.groups import world_size
+from isograd.comm.nodes import ranks_by_node
+from isograd.config.checks import shard_size
 from isograd.config.schema import Config
-from isograd.parallel.data_parallel import DataParallel, Replicated, Sharded
+from isograd.errors import ConfigError
+from isograd.parallel.data_parallel import DataParallel, Replicated, Sharded, build_mesh
 
 # All blocks share one budget of graphs, which tower, gradient mode, evaluation and one-row batches multiply.
 _GRAPHS = 64
+
+
+def choose_mesh(config: Config, device: torch.device) -> DeviceMesh | None:
+    """Collective."""
+    node_sizes = [len(ranks) for ranks in ranks_by_node()]
+    if config.parallelism.strategy == "hsdp" and config.parallelism.shard_size is None and len(set(node_sizes)) > 1:
+        raise ConfigError(
+            "parallelism.shard_size",
+            f"hsdp shards within a node, but the nodes hold {node_sizes} ranks. Set parallelism.shard_size.",
+        )
+    return build_mesh(device, shard_size(config, world_size(), node_sizes[0]), config.cluster.timeout_s)
 
 
 def parallelize(

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -11,23 +10,22 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from isograd.comm.groups import gather_objects
-from isograd.config.checks import shard_size
+from isograd.comm import gather_objects
 from isograd.config.schema import Config
 from isograd.data.batches import PairBatch, PairTransform
 from isograd.data.loader import Loader
 from isograd.data.order import Order, share_of
 from isograd.data.randomness import derive_key
-from isograd.data.sources import PairSource, open_splits, spread
+from isograd.data.sharing import open_splits_on_node
+from isograd.data.sources import PairSource, spread
 from isograd.errors import IsogradError
-from isograd.launch.lifetime import die_with_parent
+from isograd.launch.lifetime import die_with_starter
 from isograd.launch.process import Process
 from isograd.losses import softmax_contrastive
 from isograd.models.clip import build_clip, build_transform
 from isograd.models.export import export_clip
 from isograd.models.towers import ImageTower, TextTower
-from isograd.parallel.data_parallel import build_mesh
-from isograd.parallel.plan import parallelize
+from isograd.parallel.plan import choose_mesh, parallelize
 from isograd.tasks.contrastive.caching import CachingTower
 from isograd.tasks.contrastive.evaluation import Evaluator
 from isograd.tasks.interface import Preview, StepReport
@@ -42,7 +40,7 @@ class ContrastiveTask:
     def __init__(self, config: Config, process: Process) -> None:
         self._config = config
         self._process = process
-        self._splits = open_splits(config.data)
+        self._splits = open_splits_on_node(config.data)
         self._order = Order(len(self._splits.train), config.train.batch_size, config.seed)
         _require_one_order(self._order, self._splits.train)
         if not self._splits.eval:
@@ -52,10 +50,10 @@ class ContrastiveTask:
         autocast = choose_autocast(config.train.precision, device)
         self._clip = build_clip(config, self._splits.train)
         self._transform = build_transform(self._clip, config)
-        self._loader = Loader(config.data.workers, device.type == "cuda", partial(die_with_parent, os.getpid()))
+        self._loader = Loader(config.data.workers, device.type == "cuda", config.cluster.start_method, die_with_starter)
 
         # Each tower is spread on its own, since the two need different numbers of passes.
-        mesh = build_mesh(device, shard_size(config, process.world_size, process.local_size), config.cluster.timeout_s)
+        mesh = choose_mesh(config, device)
         self.image_tower, self.text_tower = (
             CachingTower(
                 parallelize(tower, tower.blocks, config, mesh, device), config.train.micro_batch_size, device, autocast
