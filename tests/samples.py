@@ -13,6 +13,21 @@ from isograd.commands.composing import conf_folder
 from isograd.config.building import build_config, schema_node
 
 WORDS = ("red", "green", "blue", "small", "large", "cat", "dog", "boat", "tree", "near", "under", "a", "the")
+FAILING_READER = """
+import pathlib
+from isograd import comm
+from isograd.data import read_digits
+
+def fail(index):
+    pathlib.Path("failed").touch()
+    return 1 / 0
+
+def read(config, failing_rank):
+    splits = read_digits(config)
+    if comm.rank() == failing_rank:
+        splits.train.image = fail
+    return splits
+"""
 
 
 def make_config(*overrides):

@@ -34,6 +34,9 @@ from tests.samples import make_config, table_overrides
         ("data=files", "data.path is not set"),
         ("data=files data.path=nowhere.csv", "nowhere.csv does not exist"),
         ("parallelism.shard_size=2", "Use parallelism=hsdp"),
+        ("cluster.nodes=2", "would stay on this machine. Add cluster=slurm"),
+        ("cluster.dry_run=true", "would stay on this machine"),
+        ("cluster=slurm cluster.nproc=4 cluster.gpus_per_node=2", "too few for 4 ranks"),
         ("run_dir=''", "run_dir is empty"),
     ],
 )

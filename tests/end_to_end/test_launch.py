@@ -4,45 +4,43 @@ import signal
 import psutil
 import pytest
 
+from isograd.comm import free_port
 from tests.end_to_end.commands import (
     ISOGRAD,
+    ROOT,
     TORCHRUN,
     TRAIN,
-    free_port,
+    WITH_ISOGRAD,
     is_running,
     output_in,
     run,
     started,
     wait_until,
 )
-from tests.samples import read_metrics, read_result, table_overrides
-
-READER = """
-import torch.distributed as dist
-from isograd.data import read_digits
-
-def read(config, failing_rank):
-    splits = read_digits(config)
-    if dist.get_rank() == failing_rank:
-        splits.train.image = lambda index: 1 / 0
-    return splits
-"""
+from tests.samples import FAILING_READER, read_metrics, read_result, table_overrides
 
 
 def two_ranks(launcher):
+    if launcher == "accelerate":
+        return [
+            "env",
+            f"PATH={WITH_ISOGRAD['PATH']}",
+            f"MASTER_PORT={free_port()[1]}",
+            ROOT / "launchers/accelerate.sh",
+        ]
     if launcher == "torchrun":
-        return [*TORCHRUN, f"--master-port={free_port()}", *TRAIN[1:]]
+        return [*TORCHRUN, f"--master-port={free_port()[1]}", *TRAIN[1:]]
     return [*TRAIN, "cluster.nproc=2"]
 
 
-def test_torchrun_and_the_local_launcher_give_the_same_run(table, tmp_path):
+def test_accelerate_and_the_local_launcher_give_the_same_run(table, tmp_path):
     curves = []
-    for launcher in ("local", "torchrun"):
+    for launcher in ("local", "accelerate"):
         (cwd := tmp_path / launcher).mkdir()
         options = [*table_overrides(table), "parallelism=fsdp", "cluster.device=cpu"]
         status, output = run([*two_ranks(launcher), *options], cwd)
         assert status == 0, output
-        (run_dir,) = cwd.glob("outputs/*/*")  # one, though each of torchrun's ranks read its own clock
+        (run_dir,) = cwd.glob("outputs/*/*")  # one, though each of accelerate's ranks read its own clock
         assert [rank["local_rank"] for rank in read_result(run_dir)["ranks"]] == [0, 1]
         assert output.count("evaluation is skipped") == 1
         curves.append([row["loss"] for row in read_metrics(run_dir)])
@@ -51,8 +49,14 @@ def test_torchrun_and_the_local_launcher_give_the_same_run(table, tmp_path):
 
 
 def test_a_failing_rank_stops_all_and_its_traceback_is_shown(tmp_path):
-    (tmp_path / "my_reader.py").write_text(READER)
-    options = ["data._target_=my_reader.read", "+data.args.failing_rank=1", "cluster.nproc=2", "cluster.device=cpu"]
+    (tmp_path / "my_reader.py").write_text(FAILING_READER)
+    options = [
+        "data._target_=my_reader.read",
+        "+data.args.failing_rank=1",
+        "data.shared=false",
+        "cluster.nproc=2",
+        "cluster.device=cpu",
+    ]
     status, output = run([*ISOGRAD, "train", "+experiment=clip_digits", "run_dir=run", *options], tmp_path)
     assert status == 1
     assert "Rank 1 failed" in output
@@ -107,9 +111,9 @@ def test_no_rank_or_worker_outlives_the_launcher(table, tmp_path, launcher, blow
 @pytest.mark.parametrize(
     ("environment", "override", "message"),
     [
-        ("RANK=0", "seed=1", "has RANK but no WORLD_SIZE"),
+        ("RANK=0", "seed=1", "has no WORLD_SIZE"),
         ("RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT=1", "cluster.nproc=3", "the launcher started 2"),
-        ("SLURM_STEP_NUM_TASKS=4", "seed=1", "would each train alone"),
+        ("PATH=/nowhere", "cluster=slurm", "needs sbatch, which is not on the PATH"),
     ],
 )
 def test_a_layout_that_contradicts_the_environment_is_refused(tmp_path, environment, override, message):

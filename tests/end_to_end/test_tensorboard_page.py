@@ -1,28 +1,15 @@
-import os
 import re
-import shutil
 import sys
 
-from selenium import webdriver
-
+from tests.end_to_end.browser import open_browser
 from tests.end_to_end.commands import output_in, started, wait_until
-
-BROWSER_FLAGS = (
-    "--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
-    "--disable-component-update", "--disable-sync", "--window-size=1400,2400",
-)  # fmt: skip
 
 
 def test_a_browser_shows_the_curves_and_the_captioned_images(quickstart, tmp_path, require_package):
-    require_package(shutil.which("chromium") and shutil.which("chromedriver"), "chromium and chromium-driver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in (*BROWSER_FLAGS, f"--user-data-dir={tmp_path}/profile", *["--no-sandbox"] * (os.geteuid() == 0)):
-        options.add_argument(flag)
     server = [sys.executable, "-m", "tensorboard.main", "--logdir", quickstart[0], "--host=127.0.0.1", "--port=0"]
     with (
         started(server, tmp_path),
-        webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver"))) as browser,
+        open_browser(tmp_path, require_package) as browser,
     ):
         address = wait_until(lambda: re.search(r"http://127\.0\.0\.1:\d+/", output_in(tmp_path)), 120)[0]
 

@@ -55,6 +55,8 @@ def plain_run(table):
         (2, "parallelism=ddp train.micro_batch_size=6 data.workers=1", "cpu"),
         (3, "parallelism=ddp train.micro_batch_size=2", "cpu"),
         (4, "parallelism=ddp", "cpu"),
+        (1, "data.workers=1 cluster.start_method=spawn", "cpu"),
+        (2, "data.workers=1 cluster.start_method=forkserver", "cpu"),
         (2, "parallelism=fsdp parallelism.reshard_after_forward=false eval.every=7", "cpu"),
         (3, "parallelism=fsdp train.micro_batch_size=4 train.activation_checkpointing=true", "cpu"),
         (4, "parallelism=fsdp", "cpu"),
@@ -176,7 +178,7 @@ def test_the_run_folder_holds_what_is_promised(table, tmp_path):
 
 def train_on_own_copy(tables, run_dir):
     with pytest.raises(IsogradError, match="The ranks disagree on the data"):
-        train(tables[dist.get_rank()], run_dir, "")
+        train(tables[dist.get_rank()], run_dir, "data.shared=false")
 
 
 def test_ranks_with_different_copies_of_the_data_are_refused(table, tmp_path):
