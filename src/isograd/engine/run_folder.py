@@ -1,7 +1,7 @@
 """The files of a run. The launcher uses this too, so it imports no torch."""
 
-import contextlib
 import json
+import logging
 import math
 import uuid
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,8 @@ from typing import Any
 from isograd.errors import ConfigError, IsogradError
 
 FORMAT_VERSION = 1
+
+log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -57,13 +59,24 @@ class RunFolder:
         _write_whole(self.result, json.dumps(result, indent=2) + "\n")
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """The lines of metrics.jsonl, but for a torn one such as a killed writer leaves."""
-        if self.metrics.exists():
-            with self.metrics.open("rb") as lines:
-                for line in lines:
-                    with contextlib.suppress(ValueError):
-                        if isinstance(row := json.loads(line), dict) and isinstance(row.get("step"), int):
-                            yield row
+        """The lines of metrics.jsonl. Any that is no step's record, as a killed writer leaves, gets a notice."""
+        if not self.metrics.exists():
+            return
+        unreadable = []
+        with self.metrics.open("rb") as lines:
+            for number, line in enumerate(lines, 1):
+                try:
+                    row = json.loads(line)
+                except (ValueError, RecursionError):
+                    row = None
+                if isinstance(row, dict) and isinstance(row.get("step"), int):
+                    yield row
+                elif line.strip():
+                    unreadable.append(number)
+        if unreadable:
+            log.warning(
+                "%s: %d line(s) are left out as unreadable, from line %d.", self.metrics, len(unreadable), unreadable[0]
+            )
 
     def last_values(self) -> dict[str, Any]:
         return {name: value for row in self.rows() for name, value in row.items()}
