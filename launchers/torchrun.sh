@@ -10,4 +10,4 @@ fi
 ((${NODES:-1} == 1)) || : "${MASTER_ADDR:?must name the node with NODE_RANK=0}"
 exec torchrun --nnodes="${NODES:-${SLURM_STEP_NUM_NODES:-1}}" --node-rank="${NODE_RANK:-${SLURM_NODEID:-0}}" \
   --nproc-per-node="${NPROC:-1}" --master-addr="${MASTER_ADDR:-127.0.0.1}" --master-port="${MASTER_PORT:-29500}" \
-  --no-python isograd train "$@"
+  --signals-to-handle=SIGTERM,SIGINT,SIGHUP,SIGQUIT,SIGUSR1,SIGUSR2 --no-python isograd train "$@"

@@ -11,6 +11,8 @@ from hydra.core.config_store import ConfigStore
 
 from isograd.commands.composing import conf_folder
 from isograd.config.building import build_config, schema_node
+from isograd.engine import training
+from tests.ranks import this_process
 
 WORDS = ("red", "green", "blue", "small", "large", "cat", "dog", "boat", "tree", "near", "under", "a", "the")
 FAILING_READER = """
@@ -62,6 +64,19 @@ def write_pairs(folder, count=45):
     with (folder / "pairs.csv").open("w", newline="") as file:
         csv.writer(file).writerows(rows)
     return folder / "pairs.csv"
+
+
+def train(table, run_dir, options="", device="cpu"):
+    config = make_config(*table_overrides(table), f"run_dir={run_dir}", *options.split())
+    training.train(config, this_process(device))
+
+
+def losses(run_dir):
+    return [row["loss"] for row in read_metrics(run_dir)]
+
+
+def exported_bytes(run_dir):
+    return Path(run_dir, "export/model.safetensors").read_bytes()
 
 
 def read_metrics(run_dir):

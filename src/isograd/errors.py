@@ -1,6 +1,10 @@
 """Errors that reach the user as one message, with no traceback."""
 
+import errno
+import os
 import traceback
+
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class IsogradError(Exception):
@@ -19,8 +23,33 @@ class ConfigError(IsogradError):
         return self.message
 
 
+class NoRoom(IsogradError):
+    """A write failed for want of space."""
+
+
 def describe(error: BaseException) -> str:
     """The message of one of ours, and the traceback of anything else."""
-    if isinstance(error, IsogradError):
+    if isinstance(error := in_plain_words(error), IsogradError):
         return f"error: {error}"
     return "".join(traceback.format_exception(error)).rstrip()
+
+
+def in_plain_words(error: BaseException) -> BaseException:
+    """One of ours in place of a failure of the machine, whose traceback would tell the user nothing."""
+    if isinstance(error, IsogradError) or not isinstance(error, Exception):
+        return error
+    cause: BaseException | None = error
+    while cause is not None:
+        for number in _NO_ROOM:
+            # Rust's libraries give the number only in their message.
+            if getattr(cause, "errno", None) == number or f"(os error {number})" in str(cause):
+                where = f" for {file}" if (file := getattr(cause, "filename", None)) else ""
+                return NoRoom(f"The disk has no room{where} ({os.strerror(number)}). Free some space, and run again.")
+        if isinstance(cause, RuntimeError) and str(cause).startswith("DataLoader worker (pid"):
+            return IsogradError(f"{one_line(cause)} If the machine is out of memory, lower data.workers.")
+        cause = cause.__cause__ or cause.__context__
+    return error
+
+
+def one_line(text: object) -> str:
+    return " ".join(str(text).split())

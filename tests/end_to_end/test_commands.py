@@ -1,4 +1,5 @@
 import contextlib
+import json
 import os
 import pty
 import re
@@ -8,7 +9,7 @@ import zipfile
 import pytest
 
 from tests.end_to_end.commands import ISOGRAD, ROOT, TRAIN, run, started
-from tests.samples import read_metrics, read_result
+from tests.samples import exported_bytes, read_metrics, read_result
 
 
 def test_the_quickstart_learns_the_digits_and_writes_plain_lines_to_a_pipe(quickstart):
@@ -38,12 +39,28 @@ def test_a_stored_config_repeats_the_run_and_a_terminal_gets_a_bar(quickstart, t
     assert sorted(path.name for path in tmp_path.iterdir()) == ["again", "output.txt"]
 
 
-def test_a_finished_run_is_never_written_over(quickstart, tmp_path):
+def test_eval_and_export_give_back_what_training_gave(quickstart, tmp_path):
+    run_dir, _ = quickstart
+    expected = {name: value for name, value in read_result(run_dir)["metrics"].items() if name.startswith("eval/")}
+    status, output = run([*ISOGRAD, "eval", run_dir], tmp_path)
+    assert (status, json.loads(output.splitlines()[-1])) == (0, expected)
+    status, output = run([*ISOGRAD, "export", run_dir, "--out=elsewhere/export"], tmp_path)
+    assert (status, exported_bytes(tmp_path / "elsewhere")) == (0, exported_bytes(run_dir))
+    layout = ["cluster.nproc=2", "cluster.device=cpu", "parallelism=fsdp", "model.loading=stream"]
+    status, output = run([*ISOGRAD, "eval", "elsewhere/export", "data=digits", *layout], tmp_path)
+    assert status == 0, output
+    assert json.loads(output.splitlines()[-1]) == pytest.approx(expected, abs=0.01)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["elsewhere", "output.txt"]
+
+
+def test_a_changed_experiment_is_refused_before_any_rank_starts(quickstart, tmp_path):
     run_dir, _ = quickstart
     before = read_result(run_dir)
-    status, output = run([*TRAIN, "+experiment=clip_digits", f"run_dir={run_dir}", "cluster.nproc=2"], tmp_path)
+    command = [sys.executable, "-X", "importtime", *TRAIN[1:], "+experiment=clip_digits", f"run_dir={run_dir}"]
+    status, output = run([*command, "cluster.nproc=2", "seed=4", "optim.lr=0.1"], tmp_path)
     assert (status, read_result(run_dir)) == (1, before)
-    assert "already holds metrics.jsonl" in output
+    assert "  seed: 0 -> 4\n  optim.lr: 0.002 -> 0.1\n" in output
+    assert not re.search(r"\| +torch$", output, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -80,7 +81,10 @@ def test_a_bad_image_in_a_worker_is_one_message_with_its_line(table, tmp_path, l
 
 @pytest.mark.parametrize(
     ("launcher", "blow"),
-    [("local", "ctrl-c"), ("local", "kill launcher"), ("local", "kill rank"), ("torchrun", "kill launcher")],
+    [
+        *(("local", blow) for blow in ("ctrl-c", "kill launcher", "kill rank", "kill worker")),
+        ("torchrun", "kill launcher"),
+    ],
 )
 def test_no_rank_or_worker_outlives_the_launcher(table, tmp_path, launcher, blow):
     options = [*table_overrides(table), "data.workers=2", "train.steps=1000000", "run_dir=run", "cluster.device=cpu"]
@@ -93,7 +97,7 @@ def test_no_rank_or_worker_outlives_the_launcher(table, tmp_path, launcher, blow
             if blow == "ctrl-c":
                 os.killpg(job.pid, signal.SIGINT)
             else:
-                (job if blow == "kill launcher" else ranks[1]).kill()
+                {"kill launcher": job, "kill rank": ranks[1], "kill worker": ranks[1].children()[0]}[blow].kill()
             status = job.wait(timeout=60)
             wait_until(lambda: not any(map(is_running, family)), 20)
         finally:
@@ -102,10 +106,47 @@ def test_no_rank_or_worker_outlives_the_launcher(table, tmp_path, launcher, blow
     output = output_in(tmp_path)
     if blow == "ctrl-c":
         assert (status, read_result(tmp_path / "run")["status"]) == (130, "stopped")
-        assert "Traceback" not in output
-    if blow == "kill rank":
+        assert (tmp_path / f"run/checkpoints/step-{read_result(tmp_path / 'run')['steps']:08}").is_dir()
+    if blow in ("kill rank", "kill worker"):
         assert (status, read_result(tmp_path / "run")["status"]) == (1, "failed")
-        assert "was killed by signal 9" in output
+        assert ("was killed by signal 9" if blow == "kill rank" else "DataLoader worker") in output
+    assert launcher == "torchrun" or "Traceback" not in output, output
+
+
+STALLING_READER = """
+import time
+from isograd import comm
+from isograd.data import read_digits
+
+def read(config):
+    splits = read_digits(config)
+    read_image, reads = splits.train.image, []
+
+    def image_from_a_dead_disk(index):
+        reads.append(index)
+        if comm.rank() == 1 and len(reads) > 200:
+            time.sleep(1000)
+        return read_image(index)
+
+    splits.train.image = image_from_a_dead_disk
+    return splits
+"""
+
+
+def test_the_watchdog_names_a_stalled_rank_and_its_stack(tmp_path):
+    (tmp_path / "my_reader.py").write_text(STALLING_READER)
+    options = ["data._target_=my_reader.read", "data.shared=false", "data.workers=0", "cluster.timeout_s=15"]
+    command = [*ISOGRAD, "train", "+experiment=clip_digits", "run_dir=run", "cluster.nproc=2", "cluster.device=cpu"]
+    status, output = run([*command, *options], tmp_path)
+    assert status == 1
+    for message in (output, read_result(tmp_path / "run")["error"]):
+        assert "Rank 1 has stalled" in message
+        assert "in image_from_a_dead_disk\n    time.sleep(1000)" in message
+
+
+def test_after_kills_at_random_moments_a_run_ends_with_the_unbroken_weights(tmp_path):
+    status, output = run([sys.executable, ROOT / "benchmarks/kills.py", "--kills=3"], tmp_path)
+    assert status == 0, output
 
 
 @pytest.mark.parametrize(

@@ -91,7 +91,7 @@ def test_the_page_draws_curves_and_damaged_or_tricky_runs_do_no_harm(sweep, tmp_
         assert points == [1] * 3 + [20] * 9
 
 
-def test_repeating_a_sweep_runs_only_what_has_not_finished_and_overwrites_nothing(call, tmp_path):
+def test_repeating_a_sweep_runs_only_what_has_not_finished_and_in_its_own_folder(call, tmp_path):
     with pytest.raises(IsogradError, match=r"1 run\(s\) of the sweep failed"):
         call("-m", "seed=1,13,2")
     assert [config.seed for config in call.ran] == [1, 13, 2]
@@ -99,7 +99,7 @@ def test_repeating_a_sweep_runs_only_what_has_not_finished_and_overwrites_nothin
         call("-m", "seed=3,13,2,1", "cluster.timeout_s=99")
     assert [(config.seed, config.run_dir) for config in call.ran] == [
         (3, str(tmp_path / "sweep/0-2")),
-        (13, str(tmp_path / "sweep/1-2")),
+        (13, str(tmp_path / "sweep/1")),
     ]
 
 

@@ -17,14 +17,9 @@ from isograd.models.clip import build_clip, build_transform
 from isograd.parallel.data_parallel import build_mesh
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import run_ranks, this_process
-from tests.samples import make_config, read_metrics, read_result, table_overrides
+from tests.samples import make_config, read_metrics, read_result, table_overrides, train
 
 SGD = "optim=sgd optim.lr=0.02 optim.schedule=constant train.steps=20 data.min_crop_area=0.5 data.flip=true"
-
-
-def train(table, run_dir, options, device="cpu"):
-    config = make_config(*table_overrides(table), f"run_dir={run_dir}", *options.split())
-    training.train(config, this_process(device))
 
 
 @pytest.fixture(scope="module")

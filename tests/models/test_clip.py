@@ -14,6 +14,7 @@ from isograd.launch.process import Process
 from isograd.models.clip import build_clip, build_transform
 from isograd.models.export import export_clip
 from isograd.models.tokenizer import learn_tokenizer
+from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.samples import make_config, table_overrides
 
 
@@ -60,10 +61,17 @@ def drop_a_weight(folder):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
+def narrow_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    weights["text_projection.weight"] = weights["text_projection.weight"].to(torch.float8_e4m3fn)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (drop_a_weight, "lacks 1 weight.*text_projection.weight"),
+        (narrow_a_weight, "float8 weights, such as text_projection.weight"),
         (lambda folder: (folder / "model.safetensors").write_text("version https://git-lfs"), "cannot be loaded"),
         (lambda folder: (folder / "config.json").write_text('{"model_type": "bert"}'), "is a bert model"),
         (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
@@ -76,7 +84,7 @@ def drop_a_weight(folder):
 def test_a_folder_that_would_train_wrongly_is_refused(table, folder, damage, message):
     damage(folder)
     with pytest.raises(ConfigError, match=message):
-        load(table, folder)
+        ContrastiveTask(make_config(*table_overrides(table), f"model.path={folder}"), Process())
 
 
 @pytest.mark.parametrize("pooled_in_padding", [False, True])

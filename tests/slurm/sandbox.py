@@ -2,7 +2,8 @@
 
 It needs root, and Debian's munge, slurmctld, slurmd and slurm-client. `node1` and `node2` each claim 4 CPUs and
 2 GPUs, and enforce nothing. They have their own host names but share the loopback network, so a wrong master
-address still connects: tests must assert it. Everything ends with the command.
+address still connects: tests must assert it. Jobs of the partition `urgent` pre-empt those of `main`. Everything ends
+with the command.
 """
 
 import contextlib
@@ -34,7 +35,7 @@ def slurm_conf(folder):
         "SlurmctldHost": "localhost(127.0.0.1)",
         "SlurmctldPort": controller,
         "CommunicationParameters": "NoCtldInAddrAny,NoInAddrAny",  # listen on loopback only
-        "AuthInfo": f"socket={folder}/munge.socket",
+        "AuthInfo": f"socket={folder}/munge.socket,cred_expire=10",  # a requeued job waits this long
         "StateSaveLocation": f"{folder}/state",
         "SlurmdSpoolDir": f"{folder}/spool-%n",
         "SlurmctldPidFile": f"{folder}/controller.pid",
@@ -48,13 +49,17 @@ def slurm_conf(folder):
         "GresTypes": "gpu",
         "SlurmdParameters": "config_overrides",  # believe the claims below
         "SchedulerParameters": "batch_sched_delay=0,sched_interval=1,sched_min_interval=0",
-        "KillWait": 5,
+        "KillWait": 15,
+        "PreemptType": "preempt/partition_prio",
+        "PreemptMode": "REQUEUE",
         "MinJobAge": 7200,
     }
     lines = [f"{key}={value}" for key, value in settings.items()]
     for node, port in zip(NODES, ports, strict=True):
         lines.append(f"NodeName={node} NodeAddr=127.0.0.1 Port={port} CPUs=4 RealMemory=16000 Gres=gpu:2 Features=fast")
-    return "\n".join([*lines, "PartitionName=main Nodes=ALL Default=YES", ""])
+    lines.append("PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=30")
+    lines.append("PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF")
+    return "\n".join([*lines, ""])
 
 
 def write_files(folder):
@@ -132,7 +137,7 @@ def main(command):
         try:
             return subprocess.run(command, env=environment).returncode
         finally:
-            ask("scancel", "--partition=main")
+            ask("scancel", "--user=root")
             await_true(lambda: not ask("squeue", "--noheader"), "the jobs to end", folder)
 
 

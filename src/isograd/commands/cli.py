@@ -1,7 +1,6 @@
 """`isograd COMMAND`."""
 
 import contextlib
-import signal
 import sys
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -10,16 +9,21 @@ from typing import NoReturn
 
 from isograd.commands.composing import compose_and_call
 from isograd.commands.doctor import doctor
+from isograd.commands.evaluate import evaluate
+from isograd.commands.export import export
 from isograd.commands.report import report
 from isograd.commands.train import train
 from isograd.commands.verify import verify
 from isograd.errors import IsogradError, describe
 from isograd.launch.environment import process_from_environment
-from isograd.launch.lifetime import Terminated, exit_rank, unwind_on_sigterm
+from isograd.launch.lifetime import exit_rank
+from isograd.launch.signals import Stopped, handle_signals
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": partial(compose_and_call, train),
     "verify": partial(compose_and_call, verify),
+    "eval": evaluate,
+    "export": export,
     "report": report,
     "doctor": doctor,
 }
@@ -28,6 +32,8 @@ usage: isograd COMMAND ...
 
   train OVERRIDES    Train a model:  isograd train +experiment=clip_digits
   verify OVERRIDES   Compare a layout's gradient with plain autograd.
+  eval RUN           Evaluate a checkpoint or an export.
+  export RUN         Write a checkpoint as a folder that transformers loads.
   report FOLDER      Rank the runs of a sweep, as a table, a CSV and an HTML page.
   doctor             Check a machine, or under srun an allocation.
 
@@ -43,11 +49,11 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if name not in _COMMANDS:
         print(f"{name} is not a command.\n{_USAGE}" if name else _USAGE, file=sys.stderr)
         sys.exit(2)
-    unwind_on_sigterm()
+    handle_signals()
     try:
         _COMMANDS[name](rest)
-    except KeyboardInterrupt as stop:
-        _exit("Stopped.", 128 + (signal.SIGTERM if isinstance(stop, Terminated) else signal.SIGINT))
+    except Stopped as stop:
+        _exit(stop.message, 128 + stop.number)
     except Exception as error:
         _exit(describe(error), 1)
 

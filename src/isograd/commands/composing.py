@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import hydra
 from hydra.conf import HydraConf
@@ -14,13 +15,14 @@ from omegaconf import DictConfig, OmegaConf
 
 from isograd.commands.hydra_errors import HYDRA_ERRORS, explain_hydra_error
 from isograd.commands.sweeping import Sweep
-from isograd.config.building import build_config, schema_node
+from isograd.config.building import build_config, escaped, schema_node
 from isograd.config.origins import with_origin
 from isograd.config.schema import Config
 from isograd.errors import ConfigError, IsogradError
 
 _FOLDER_OPTIONS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_OPTIONS = (*_FOLDER_OPTIONS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i")
+_OPEN_GROUPS = [{group: None} for group in ("cluster", "parallelism", "model", "data", "loss", "optim")]
 _LAUNCHER = "hydra_plugins.isograd_launcher.BatchLauncher"
 # Hydra must leave the run folder to us. Given here and not in conf/, these also hold when a stored config is rerun.
 _HYDRA_SETTINGS = (
@@ -38,14 +40,25 @@ def conf_folder() -> Path:
     return package / "conf" if (package / "conf").is_dir() else package.parents[1] / "conf"
 
 
-def compose_and_call(command: Callable[[Config], None], arguments: Sequence[str]) -> None:
-    """Call `command` once, or once per run of a sweep, here or on Slurm. Hydra's own options work too."""
+def compose_and_call(
+    command: Callable[[Config], None],
+    arguments: Sequence[str],
+    base: dict[str, Any] | None = None,
+    needs_training_data: bool = True,
+) -> None:
+    """Call `command` once, or once per run of a sweep, here or on Slurm. Hydra's own options work too.
+
+    With `base`, the overrides apply to those settings, and not to the default groups.
+    """
     overrides, options, user_folders = _sort_arguments(arguments)
     if any(override.lstrip("+~").startswith(("hydra/launcher", "hydra.launcher")) for override in overrides):
         raise IsogradError("isograd has its own launcher. Use cluster=slurm and the cluster keys, not hydra/launcher.")
-    task = _Task(command, overrides, [*user_folders, conf_folder()])
+    task = _Task(command, overrides, [*user_folders, conf_folder()], needs_training_data)
     ConfigStore.instance().store("schema", schema_node())
     ConfigStore.instance().store("isograd", {"_target_": _LAUNCHER}, group="hydra/launcher")
+    if base is not None:
+        ConfigStore.instance().store("stored", {"defaults": ["schema", "_self_", *_OPEN_GROUPS], **escaped(base)})
+    name = "config" if base is None else "stored"
 
     def call(composed: DictConfig) -> None:
         task.run_one(composed)
@@ -54,7 +67,7 @@ def compose_and_call(command: Callable[[Config], None], arguments: Sequence[str]
     sys.argv[1:] = [*_HYDRA_SETTINGS, *overrides, *options]
     os.environ["HYDRA_FULL_ERROR"] = "1"  # Hydra then raises its errors for us to word, instead of printing them
     try:
-        hydra.main(config_path=str(conf_folder()), config_name="config", version_base="1.3")(call)()
+        hydra.main(config_path=str(conf_folder()), config_name=name, version_base="1.3")(call)()
     except HYDRA_ERRORS as error:
         raise explain_hydra_error(error, overrides, task.folders) from error
     except ValueError:
@@ -71,12 +84,13 @@ class _Task:
     command: Callable[[Config], None]
     overrides: list[str]
     folders: list[Path]
+    needs_training_data: bool
     failure: Exception | None = None  # kept from Hydra, which would add to its message
     sweep: Sweep | None = None
 
     def run_one(self, composed: DictConfig) -> None:
         try:
-            config = build_config(composed)
+            config = build_config(composed, self.needs_training_data)
             if config.cluster.kind == "slurm":
                 from isograd.commands.submitting import run_on_slurm  # submitit is slow to import
 
@@ -102,7 +116,8 @@ class _Task:
 
     def _config_or_refusal(self, composed: DictConfig) -> Config | IsogradError:
         try:
-            return build_config(OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"]))
+            own = OmegaConf.masked_copy(composed, [str(key) for key in composed if key != "hydra"])
+            return build_config(own, self.needs_training_data)
         except ConfigError as error:
             return self._located(error, composed.hydra)
 

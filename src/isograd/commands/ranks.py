@@ -3,7 +3,9 @@
 import os
 import pkgutil
 import socket
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 from isograd.config.checks import shard_size
 from isograd.config.schema import Config
@@ -12,18 +14,21 @@ from isograd.launch.environment import process_from_environment, under_torchrun
 from isograd.launch.lifetime import die_with_parent
 from isograd.launch.local import run_local_ranks
 from isograd.launch.process import Process
+from isograd.launch.requeue import in_batch_job
+from isograd.launch.signals import deferring
 
 
-def run_on_ranks(function: str, config: Config) -> None:
-    """Call `function(config, process)`. It is given by name, so that a launcher need not import torch."""
+def run_on_ranks(function: str, config: Config, arguments: tuple[Any, ...] = (), resumable: bool = False) -> None:
+    """Call `function(*arguments, config, process)`. It is given by name, so that a launcher need not import torch."""
+    run_rank = partial(_run_rank, function, arguments, resumable, config)
     nproc = config.cluster.nproc
     given = process_from_environment()
     if given is None:
         shard_size(config, nproc, nproc)
         if nproc == 1:
-            _run_rank(function, config, Process())
+            run_rank(Process())
         else:
-            run_local_ranks(partial(_run_rank, function, config), nproc)
+            run_local_ranks(run_rank, nproc)
         return
     if nproc not in (1, given.local_size):
         raise ConfigError(
@@ -32,12 +37,21 @@ def run_on_ranks(function: str, config: Config) -> None:
         )
     if under_torchrun():
         die_with_parent(os.getppid())  # a killed torchrun would leave its ranks running
-    _run_rank(function, config, given)
+    run_rank(given)
 
 
-def _run_rank(function: str, config: Config, process: Process, store_socket: socket.socket | None = None) -> None:
-    from isograd.launch.joining import join, leave
+def _run_rank(
+    function: str,
+    arguments: tuple[Any, ...],
+    resumable: bool,
+    config: Config,
+    process: Process,
+    store_socket: socket.socket | None = None,
+) -> None:
+    # A job that is pre-empted while it starts must get as far as requeueing itself.
+    with deferring() if resumable and in_batch_job() else nullcontext():
+        from isograd.launch.joining import join, leave
 
-    run = pkgutil.resolve_name(function)
-    run(config, join(process, config.cluster, store_socket))
-    leave()
+        run = pkgutil.resolve_name(function)
+        run(*arguments, config, join(process, config.cluster, store_socket))
+        leave()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from isograd.config.checks import shard_size
 from isograd.config.schema import Config
+from isograd.engine.admission import require_admissible
 from isograd.engine.run_folder import RunFolder
 from isograd.errors import ConfigError, IsogradError
 from isograd.launch import slurm
@@ -16,9 +17,9 @@ def run_on_slurm(command: Callable[[Config], None], configs: Sequence[Config], r
     cluster = configs[0].cluster
     logs = root / "logs" / "slurm"
     folders = [RunFolder(config.run_dir) for config in configs]
-    for config, folder in zip(configs, folders, strict=True):
+    for config in configs:
         shard_size(config, cluster.nodes * cluster.nproc, cluster.nproc)
-        folder.require_unused()
+        require_admissible(config)
     if cluster.dry_run:
         print(slurm.batch_script(cluster, logs, len(configs)))
         return []
@@ -42,7 +43,7 @@ def run_on_slurm(command: Callable[[Config], None], configs: Sequence[Config], r
         else:
             print(f"Job {job.job_id} finished. {slurm.last_lines(job, 4)}")
     return [
-        IsogradError(f"Job {job.job_id} failed. {failure}") if failure else None
+        IsogradError(f"Job {job.job_id} did not finish. {failure}") if failure else None
         for job, failure in zip(jobs, failures, strict=True)
     ]
 

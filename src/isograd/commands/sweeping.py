@@ -3,21 +3,22 @@
 import dataclasses
 import itertools
 import math
+import signal
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from isograd.config.building import to_yaml
+from isograd.config.changes import as_stored, flatten, is_under, with_defaults
 from isograd.config.schema import Config
 from isograd.engine.run_folder import RunFolder
-from isograd.engine.runs import find_runs, flatten, read_run
+from isograd.engine.runs import Run, find_runs, read_run
 from isograd.errors import ConfigError, IsogradError, describe
 from isograd.launch.environment import process_from_environment
+from isograd.launch.signals import Stopped, requested
 
-_LAYOUT = ("cluster.nproc", "cluster.nodes", "cluster.device")  # a sweep may compare their speed
+# A sweep may compare the speed of layouts, and what comes of different starts.
+_ANSWERED = ("cluster.nproc", "cluster.nodes", "cluster.device", "checkpoint.init_from")
 
 
 class Sweep:
@@ -62,6 +63,8 @@ class Sweep:
                     self._fail(number, failure)
         else:
             for number, config in pending.items():
+                if requested() in (signal.SIGINT, signal.SIGTERM):  # it came too late to stop the run before
+                    raise Stopped(requested())
                 try:
                     self._command(config)
                 except Exception as error:
@@ -70,31 +73,32 @@ class Sweep:
 
     def _place(self, configs: dict[int, Config]) -> tuple[dict[int, RunFolder], dict[int, Config]]:
         """Every run's folder, and the configs that still have to run there."""
-        finished = self._finished_runs()
+        earlier = self._earlier_runs()
         folders: dict[int, RunFolder] = {}
         pending: dict[int, Config] = {}
         for number, config in configs.items():
-            identity = _identity(flatten(yaml.safe_load(to_yaml(config))))
-            if done := next((folder for folder, other in finished if other == identity), None):
+            identity = _identity(flatten(as_stored(config)))
+            same = [run for run in earlier if _identity(run.settings) == identity]
+            if done := next((run.folder for run in same if run.status == "finished"), None):
                 print(f"Run {number} is skipped: it has finished in {done.root}", flush=True)
                 folders[number] = done
                 continue
             taken = {folder.root for folder in folders.values()}
             names = itertools.chain([str(number)], (f"{number}-{attempt}" for attempt in itertools.count(2)))
-            candidates = (RunFolder(self._root / name) for name in names)
-            folders[number] = next(folder for folder in candidates if folder.root not in taken and not folder.in_use())
+            unused = (folder for name in names if not (folder := RunFolder(self._root / name)).in_use())
+            candidates = itertools.chain((run.folder for run in same), unused)
+            folders[number] = next(folder for folder in candidates if folder.root not in taken)
             pending[number] = dataclasses.replace(config, run_dir=str(folders[number].root))
         return folders, pending
 
-    def _finished_runs(self) -> list[tuple[RunFolder, dict[str, Any]]]:
-        finished = []
+    def _earlier_runs(self) -> list[Run]:
+        runs = []
         for folder in find_runs(self._root) if self._root.is_dir() else ():
             try:
-                if (run := read_run(folder)).status == "finished":
-                    finished.append((folder, _identity(run.settings)))
+                runs.append(read_run(folder))
             except IsogradError as error:
-                print(f"Not counted as finished: {error}", file=sys.stderr)
-        return finished
+                print(f"Not counted as an earlier run: {error}", file=sys.stderr)
+        return runs
 
     def _objective(self, number: int, folder: RunFolder | None) -> float:
         if folder is None or not folder.result.exists() or (run := read_run(folder)).status != "finished":
@@ -110,5 +114,5 @@ class Sweep:
 
 def _identity(settings: dict[str, Any]) -> dict[str, Any]:
     """Where a run is placed, and with what resources, is not part of what it has answered."""
-    placement = ("run_dir", "cluster.")
-    return {key: value for key, value in settings.items() if key in _LAYOUT or not key.startswith(placement)}
+    placement = ("run_dir", "cluster", "checkpoint")
+    return {key: v for key, v in with_defaults(settings).items() if key in _ANSWERED or not is_under(key, placement)}

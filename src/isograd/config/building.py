@@ -2,7 +2,11 @@
 
 import dataclasses
 import difflib
+import hashlib
+import os
 import re
+import sys
+from datetime import datetime
 from pathlib import Path
 from typing import Any, cast
 
@@ -10,8 +14,18 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from isograd.config.checks import check
-from isograd.config.schema import Config, settings
+from isograd.config.schema import FILES_READER, Config, settings
 from isograd.errors import ConfigError
+
+
+def _run_name() -> str:
+    """A batch job's name must not change when Slurm runs its script again."""
+    if os.environ.get("ENVIRONMENT") == "BATCH" and (job := os.environ.get("SLURM_JOB_ID")):
+        return f"job-{job}/{hashlib.sha256(repr(sys.argv[1:]).encode()).hexdigest()[:8]}"
+    return f"{datetime.now():%Y-%m-%d/%H-%M-%S.%f}"
+
+
+OmegaConf.register_new_resolver("run_name", _run_name, use_cache=True, replace=True)
 
 
 def schema_node() -> DictConfig:
@@ -21,7 +35,7 @@ def schema_node() -> DictConfig:
     return node
 
 
-def build_config(composed: DictConfig) -> Config:
+def build_config(composed: DictConfig, needs_training_data: bool = True) -> Config:
     try:
         # Merged again, because `+key=value` and a user's own primary config get past Hydra's schema.
         plain = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
@@ -29,21 +43,31 @@ def build_config(composed: DictConfig) -> Config:
     except OmegaConfBaseException as error:
         raise explain(error) from error
     config = _with_absolute_paths(_freeze(Config(), typed))
+    if not needs_training_data and config.data._target_ == FILES_READER:
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, path=config.data.eval_path))
     check(config)
     return config
 
 
 def to_yaml(config: Config) -> str:
-    return OmegaConf.to_yaml(_escaped(dataclasses.asdict(config)))
+    return OmegaConf.to_yaml(escaped(dataclasses.asdict(config)))
 
 
-def _escaped(value: Any) -> Any:
+def escaped(value: Any) -> Any:
     """So that a `${` in a resolved value stays text when the file is read again."""
+    return _replaced(value, r"(\\*)\$\{", r"\1\1\\${")
+
+
+def unescaped(value: Any) -> Any:
+    return _replaced(value, r"(\\*)\1\\\$\{", r"\1${")
+
+
+def _replaced(value: Any, pattern: str, replacement: str) -> Any:
     if isinstance(value, dict):
-        return {name: _escaped(item) for name, item in value.items()}
+        return {name: _replaced(item, pattern, replacement) for name, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_escaped(item) for item in value]
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+        return [_replaced(item, pattern, replacement) for item in value]
+    return re.sub(pattern, replacement, value) if isinstance(value, str) else value
 
 
 def explain(error: OmegaConfBaseException) -> ConfigError:
@@ -95,5 +119,6 @@ def _with_absolute_paths(config: Config) -> Config:
         config,
         run_dir=config.run_dir and str(Path(config.run_dir).expanduser().absolute()),
         model=dataclasses.replace(config.model, path=absolute(config.model.path)),
+        checkpoint=dataclasses.replace(config.checkpoint, init_from=absolute(config.checkpoint.init_from)),
         data=dataclasses.replace(data, path=absolute(data.path), eval_path=absolute(data.eval_path)),
     )

@@ -25,8 +25,10 @@ def check(config: Config) -> None:
             f"parallelism.shard_size has no meaning under {config.parallelism.strategy}. Use parallelism=hsdp.",
         )
     _check_optimizer(config.optim)
-    _check_model(config.model)
-    if config.model.path is None:
+    _check_allowed_changes(config.checkpoint.allow_changes)
+    resumes = any(Path(config.run_dir).glob("checkpoints/step-*"))
+    _check_model(config.model, from_elsewhere=resumes or config.checkpoint.init_from is not None)
+    if config.model.path is None and config.checkpoint.init_from is None:
         caption_limit(config.data, config.model.arch.context_length)
     if config.data._target_ == FILES_READER:
         _check_files(config.data)
@@ -104,10 +106,18 @@ def _check_optimizer(optim: OptimConfig) -> None:
             )
 
 
-def _check_model(model: ModelConfig) -> None:
+def _check_allowed_changes(allowed: tuple[str, ...]) -> None:
+    keys = [f"{key}." for key, _, _ in settings(Config())]
+    for name in allowed:
+        if not any(key.startswith(f"{name}.") or (key.endswith(".args.") and name.startswith(key)) for key in keys):
+            raise ConfigError("checkpoint.allow_changes", f"checkpoint.allow_changes lists {name}, which is no key.")
+
+
+def _check_model(model: ModelConfig, from_elsewhere: bool) -> None:
     arch = model.arch
     if model.path is not None:
-        if model.path.startswith(("/", ".")) and not Path(model.path).is_dir():
+        needed_here = model.loading == "slices" and not from_elsewhere
+        if needed_here and model.path.startswith(("/", ".")) and not Path(model.path).is_dir():
             raise ConfigError("model.path", f"model.path={model.path} is not a folder.")
         return
     for name, tower in (("vision", arch.vision), ("text", arch.text)):
@@ -127,6 +137,6 @@ def _check_files(data: DataConfig) -> None:
             "data.path",
             "data.path is not set. Point it at a CSV of images and captions, or try +experiment=clip_digits.",
         )
-    for key, path in (("data.path", data.path), ("data.eval_path", data.eval_path)):
+    for key, path in (("data.eval_path", data.eval_path), ("data.path", data.path)):
         if path is not None and not Path(path).exists():
             raise ConfigError(key, f"{key}={path} does not exist.")

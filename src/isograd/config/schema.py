@@ -19,16 +19,22 @@ class ClusterConfig:
     kind: str = _key("local", "Set by `cluster=`.", choices=("local", "slurm"))
     nproc: int = _key(1, "Ranks per node. Under srun or torchrun the environment decides.", at_least=1, at_most=1024)
     device: str = _key("auto", "`auto` is CUDA if there is one.", choices=("auto", "cpu", "cuda"))
-    timeout_s: float = _key(1800.0, "How long a collective waits for the other ranks.", at_least=1, at_most=10**7)
+    timeout_s: float = _key(
+        1800.0, "How long a collective waits. The watchdog trips after 80% of it.", at_least=1, at_most=10**7
+    )
     rendezvous_timeout_s: float = _key(600.0, "How long to wait for all ranks to start.", at_least=1, at_most=10**7)
     start_method: str | None = _key(
         None, "Of loader workers. Null: `fork` on Linux, else Python's own.", choices=("fork", "spawn", "forkserver")
     )
+    max_requeues: int = _key(100, "How often a Slurm batch job may put itself back in the queue.", at_least=0)
     nodes: int = _key(1, "`slurm`: nodes.", at_least=1, slurm=True)
     gpus_per_node: int = _key(0, "`slurm`: GPUs per node.", at_least=0, slurm=True)
     cpus_per_task: int = _key(1, "`slurm`: CPUs per rank.", at_least=1, slurm=True)
     mem_gb: float | None = _key(None, "`slurm`: memory per node. Null: Slurm's default.", at_least=0.001, slurm=True)
     time_min: int | None = _key(None, "`slurm`: time limit in minutes. Null: the partition's.", at_least=1, slurm=True)
+    warning_s: int = _key(
+        120, "`slurm`: save and requeue this long before the time limit.", at_least=1, at_most=65535, slurm=True
+    )
     partition: str | None = _key(None, "`slurm`: the partition.", slurm=True)
     account: str | None = _key(None, "`slurm`: the account.", slurm=True)
     qos: str | None = _key(None, "`slurm`: the quality of service.", slurm=True)
@@ -77,6 +83,9 @@ class ModelConfig:
         "float32",
         "Of the exported weights. Trained weights are always float32.",
         choices=("float32", "bfloat16", "float16"),
+    )
+    loading: str = _key(
+        "slices", "Each rank reads its own part of `path`, or rank 0 sends it.", choices=("slices", "stream")
     )
     arch: ArchitectureConfig = ArchitectureConfig()
 
@@ -148,10 +157,23 @@ class EvalConfig:
 
 
 @dataclass(frozen=True)
-class Config:
-    run_dir: str = _key(
-        "outputs/${now:%Y-%m-%d}/${now:%H-%M-%S.%f}", "Where the run is written. In a sweep, the runs' parent."
+class CheckpointConfig:
+    every: int | None = _key(1000, "In steps. The last step is always saved; null or 0: only it.", at_least=0)
+    keep: int | None = _key(2, "How many of the newest stay. Null: all.", at_least=1)
+    best: str | None = _key(None, "A metric, such as `eval/zero_shot_top1`, whose best checkpoint stays too.")
+    best_is: str = _key("auto", "`auto` is lowest for a loss.", choices=("auto", "lowest", "highest"))
+    background: bool = _key(True, "Write while training goes on, from a copy in host memory.")
+    init_from: str | None = _key(
+        None, "A run, checkpoint or export whose model a new run starts from, in place of `model.path`."
     )
+    allow_changes: tuple[str, ...] = _key(
+        (), "Keys or sections that may differ from the checkpoint's. `data` covers the data's content."
+    )
+
+
+@dataclass(frozen=True)
+class Config:
+    run_dir: str = _key("outputs/${run_name:}", "Where the run is written, or resumed. In a sweep, the runs' parent.")
     seed: int = _key(0, "Of weights, order, augmentation and dropout.", at_least=0, below=2**63)
     cluster: ClusterConfig = ClusterConfig()
     parallelism: ParallelismConfig = ParallelismConfig()
@@ -161,6 +183,7 @@ class Config:
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
 
 
 def settings(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Field[Any]]]:

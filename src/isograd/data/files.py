@@ -1,5 +1,7 @@
 """A user's own data: a table of image paths and captions."""
 
+import contextlib
+import hashlib
 import itertools
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from isograd.errors import IsogradError
 
 _ROWS_PER_CHUNK = 2**16
 _PATHS_CHECKED_AT_START = 2000  # all of a large table's would take hours on a network file system
+_BYTES_IN_FINGERPRINT = 2**20
 _SCHEMA = pa.schema({"line": pa.int64(), "image": pa.large_string(), "text": pa.large_string()})
 
 
@@ -52,6 +55,17 @@ class PairTable(PairSource):
 
     def image_name(self, index: int) -> str:
         return self._images[index].as_py()
+
+    def fingerprint(self) -> str:
+        """Of every row, and of the bytes of the images that were checked at start."""
+        digest = hashlib.sha256()
+        for column in (self._images, self._captions):
+            for chunk in column.chunks:
+                digest.update("\0".join([*chunk.to_pylist(), ""]).encode())
+        for index in spread(len(self), _PATHS_CHECKED_AT_START):
+            with contextlib.suppress(OSError), self._locate(index).open("rb") as stream:  # its step will say why
+                digest.update(stream.read(_BYTES_IN_FINGERPRINT))
+        return digest.hexdigest()
 
     def _checked(self, line: int, image: str, text: str) -> tuple[int, str, str]:
         if not image or not text:

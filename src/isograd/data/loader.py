@@ -4,6 +4,7 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -20,6 +21,7 @@ class Loader:
     workers: int
     pin_memory: bool
     start_method: str | None
+    while_starting: Callable[[], AbstractContextManager[None]]
     on_worker_start: Callable[[], None]
 
     def prefetch(self, make: Callable[[int], T], numbers: range) -> Iterator[T]:
@@ -27,7 +29,7 @@ class Loader:
         workers = min(self.workers, len(numbers))
         # A forked worker needs no imports.
         start_method = self.start_method or ("fork" if sys.platform == "linux" else None)
-        with warnings.catch_warnings():
+        with self.while_starting(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="This DataLoader will create")
             batches = iter(
                 DataLoader(

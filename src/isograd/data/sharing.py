@@ -49,3 +49,6 @@ class _SharedSource(PairSource):
 
     def image_name(self, index: int) -> str:
         return self._source.image_name(index)
+
+    def fingerprint(self) -> str:
+        return self._source.fingerprint()

@@ -1,5 +1,6 @@
 """What a reader returns: image-text pairs that can be read by index."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from isograd.config.targets import resolve_target
 from isograd.errors import ConfigError, IsogradError
 
 Image = NDArray[np.uint8]  # [height, width, 3] in RGB, or [height, width]
+
+_CAPTIONS_IN_FINGERPRINT, _IMAGES_IN_FINGERPRINT = 100_000, 256
 
 
 class PairSource(ABC):
@@ -36,6 +39,15 @@ class PairSource(ABC):
     def image_name(self, index: int) -> str:
         """Samples with the same name show the same image, which retrieval then counts as one."""
         return str(index)
+
+    def fingerprint(self) -> str:
+        """Changes with the content, so that a run does not resume on other data. By default, of an even sample."""
+        digest = hashlib.sha256()
+        for index in spread(len(self), _CAPTIONS_IN_FINGERPRINT):
+            digest.update(f"{self.caption(index)}\0".encode(errors="surrogatepass"))
+        for index in spread(len(self), _IMAGES_IN_FINGERPRINT):
+            digest.update(np.ascontiguousarray(self.image(index)).data)
+        return digest.hexdigest()
 
 
 class Splits(NamedTuple):
@@ -63,6 +75,12 @@ class LabelledImages(PairSource):
 
     def label(self, index: int) -> int:
         return int(self._labels[index])
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256("\0".join(self._captions).encode())
+        for array in (self._labels.astype("<i8"), self._images):
+            digest.update(np.ascontiguousarray(array).data)
+        return digest.hexdigest()
 
 
 def open_splits(config: DataConfig) -> Splits:

@@ -2,6 +2,8 @@
 
 import html
 import math
+import os
+import shutil
 import textwrap
 from collections.abc import Mapping
 from pathlib import Path
@@ -21,11 +23,16 @@ from isograd.tasks.interface import Preview
 _SHEET_COLUMNS, _SHEET_ROWS = 4, 3
 _PICTURE, _CELL_WIDTH, _CELL_HEIGHT = 128, 176, 188  # pixels
 _THUMBNAIL = 32
+_EVENT_FILES = "events.out.tfevents.*"
 
 
 class Board:
-    def __init__(self, folder: Path, config: Config) -> None:
-        self._writer = SummaryWriter(str(folder), flush_secs=5, max_queue=1000)
+    def __init__(self, folder: Path, config: Config, first_step: int, kept: Mapping[str, int]) -> None:
+        """`kept` is `event_sizes` from before `first_step` was recorded."""
+        self._folder = folder
+        _cut_back(folder, first_step, kept)
+        # A TensorBoard that is running has read the later steps already, and forgets them at this mark.
+        self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=5, max_queue=1000)
         values = {key: v if isinstance(v, int | float | str) else str(v) for key, v, _ in settings(config)}
         if self._writer.file_writer is not None:
             # `add_hparams` would open a second run, apart from the curves.
@@ -54,8 +61,24 @@ class Board:
                 tag="images",
             )
 
+    def event_sizes(self) -> dict[str, int]:
+        self._writer.flush()
+        return {file.name: file.stat().st_size for file in self._folder.glob(_EVENT_FILES)}
+
     def close(self) -> None:
         self._writer.close()
+
+
+def _cut_back(folder: Path, first_step: int, kept: Mapping[str, int]) -> None:
+    for file in folder.glob(_EVENT_FILES):
+        if file.name not in kept:
+            file.unlink()
+        elif file.stat().st_size > kept[file.name]:
+            os.truncate(file, kept[file.name])
+    for projection in folder.glob("[0-9]*"):
+        if projection.name.isdecimal() and int(projection.name) >= first_step:
+            shutil.rmtree(projection)
+            (folder / "projector_config.pbtxt").unlink(missing_ok=True)
 
 
 @torch.no_grad()

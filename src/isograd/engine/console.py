@@ -44,7 +44,8 @@ def logging_to(file: Path | None, console: bool) -> Iterator[None]:
 
 
 class ProgressDisplay:
-    def __init__(self, total_steps: int) -> None:
+    def __init__(self, done: int, total_steps: int) -> None:
+        self._done_before = done
         self._total = total_steps
         self._started = time.monotonic()
         self._next_line = self._started
@@ -57,7 +58,7 @@ class ProgressDisplay:
                 TimeRemainingColumn(),
                 refresh_per_second=4,
             )
-            self._bar_task = self._bar.add_task("starting", total=total_steps)
+            self._bar_task = self._bar.add_task("starting", total=total_steps, completed=done)
             self._bar.start()
 
     def update(self, row: Mapping[str, float]) -> None:
@@ -67,7 +68,8 @@ class ProgressDisplay:
             self._bar.update(self._bar_task, completed=step, description=status)
         if now >= self._next_line or step == self._total:
             self._next_line = now + _SECONDS_BETWEEN_LINES
-            left = timedelta(seconds=round(min((now - self._started) / step * (self._total - step), 1e10)))
+            pace = (now - self._started) / (step - self._done_before)
+            left = timedelta(seconds=round(min(pace * (self._total - step), 1e10)))
             level = logging.INFO if self._bar is None else logging.DEBUG
             log.log(level, "step %d/%d  %s  ETA %s", step, self._total, status, left)
         if scores := [f"{name} {value:.4f}" for name, value in row.items() if name.endswith(_SHOWN_SCORES)]:

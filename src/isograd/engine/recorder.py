@@ -7,8 +7,10 @@ from typing import TextIO
 
 from isograd.config.schema import Config
 from isograd.engine.board import Board
+from isograd.engine.checkpoints.manifest import Manifest
 from isograd.engine.console import ProgressDisplay
-from isograd.engine.run_folder import RunFolder, metrics_line
+from isograd.engine.metrics_file import cut_from, metrics_line
+from isograd.engine.run_folder import RunFolder
 from isograd.tasks.interface import Preview
 
 
@@ -20,6 +22,10 @@ class Recorder:
 
     def show(self, preview: Preview, step: int, last: bool) -> None:
         pass
+
+    def event_sizes(self) -> dict[str, int]:
+        """How much TensorBoard's files hold so far."""
+        return {}
 
 
 @dataclass
@@ -37,15 +43,23 @@ class _MainRecorder(Recorder):
     def show(self, preview: Preview, step: int, last: bool) -> None:
         self.board.show(preview, step, project=last)
 
+    def event_sizes(self) -> dict[str, int]:
+        return self.board.event_sizes()
+
 
 @contextmanager
-def recording(folder: RunFolder, config: Config, total_steps: int, is_main: bool) -> Iterator[Recorder]:
+def recording(
+    folder: RunFolder, config: Config, total_steps: int, resumed: Manifest | None, is_main: bool
+) -> Iterator[Recorder]:
+    """What an earlier attempt recorded from the checkpoint's step on is dropped, and so each step appears once."""
     if not is_main:
         yield Recorder()
         return
+    first_step = resumed.progress.step if resumed else 1
+    cut_from(folder.metrics, first_step)
     with (
-        folder.metrics.open("w", encoding="utf-8") as metrics,
-        closing(Board(folder.tensorboard, config)) as board,
-        closing(ProgressDisplay(total_steps)) as display,
+        folder.metrics.open("a", encoding="utf-8") as metrics,
+        closing(Board(folder.tensorboard, config, first_step, resumed.events if resumed else {})) as board,
+        closing(ProgressDisplay(first_step - 1, total_steps)) as display,
     ):
         yield _MainRecorder(metrics, board, display)

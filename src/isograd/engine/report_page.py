@@ -4,6 +4,7 @@ import math
 import statistics
 from html import escape
 
+from isograd.engine.metrics_file import read_rows
 from isograd.engine.report import Ranking, shown
 from isograd.engine.runs import Run
 
@@ -55,7 +56,7 @@ def as_html(ranking: Ranking, title: str) -> str:
 
 def _curves_of(run: Run, metrics: list[str]) -> dict[str, Curve]:
     curves: dict[str, Curve] = {name: [] for name in metrics}
-    for row in run.folder.rows():
+    for row in read_rows(run.folder.metrics):
         for name, curve in curves.items():
             if isinstance(value := row.get(name), int | float) and math.isfinite(value):
                 curve.append((row["step"], value))

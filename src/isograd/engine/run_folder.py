@@ -1,18 +1,16 @@
 """The files of a run. The launcher uses this too, so it imports no torch."""
 
 import json
-import logging
-import math
-import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from isograd.errors import ConfigError, IsogradError
+from isograd.disk import write_whole
+from isograd.engine.checkpoints.store import CheckpointStore
+from isograd.engine.metrics_file import last_values
+from isograd.errors import ConfigError, IsogradError, in_plain_words
 
 FORMAT_VERSION = 1
-
-log = logging.getLogger(__name__)
 
 
 class RunFolder:
@@ -22,20 +20,18 @@ class RunFolder:
         self.metrics = self.root / "metrics.jsonl"
         self.result = self.root / "result.json"
         self.tensorboard = self.root / "tensorboard"
+        self.checkpoints = CheckpointStore(self.root / "checkpoints")
         self.export = self.root / "export"
         self.logs = self.root / "logs"
+        self.lock = self.logs / "lock"
         self._facts = self.logs / "start.json"
 
     def in_use(self) -> Path | None:
         """A file that a new run would destroy. An attempt that ended before its first step leaves none."""
-        kept = [self.export] if self._facts.exists() else [self.export, self.config, self.result]
         if self.metrics.is_file() and self.metrics.stat().st_size > 0:
             return self.metrics
-        return next((file for file in kept if file.exists()), None)
-
-    def require_unused(self) -> None:
-        if file := self.in_use():
-            raise ConfigError("run_dir", f"run_dir={self.root} already holds {file.name}. Choose a new folder.")
+        kept = [self.export] if self._facts.exists() else [self.export, self.config, self.result]
+        return next((file for file in [*kept, *self.checkpoints.newest_first()] if file.exists()), None)
 
     def create(self) -> None:
         try:
@@ -45,56 +41,38 @@ class RunFolder:
 
     def start(self, config_yaml: str, facts: Mapping[str, Any]) -> None:
         """`facts` go into the result, whichever process lives to write it."""
+        write_whole(self._facts, json.dumps(facts))
+        write_whole(self.config, config_yaml)
         self.result.unlink(missing_ok=True)
-        _write_whole(self._facts, json.dumps(facts))
-        _write_whole(self.config, config_yaml)
+
+    def attempt(self) -> str | None:
+        """Differs after each start."""
+        return _read_json(self._facts).get("attempt")
 
     def finish(self, status: str, error: str | None = None, overwrite: bool = True) -> None:
         """Write result.json, if the run got as far as starting."""
         if not self._facts.exists() or (self.result.exists() and not overwrite):
             return
-        metrics = self.last_values()
+        metrics = last_values(self.metrics)
         result = {"format_version": FORMAT_VERSION, "status": status, "steps": metrics.get("step", 0)}
-        result |= {"error": error, "metrics": metrics, **json.loads(self._facts.read_text(encoding="utf-8"))}
-        _write_whole(self.result, json.dumps(result, indent=2) + "\n")
+        result |= {"error": error, "metrics": metrics, **_read_json(self._facts)}
+        write_whole(self.result, json.dumps(result, indent=2) + "\n")
 
-    def rows(self) -> Iterator[dict[str, Any]]:
-        """The lines of metrics.jsonl. Any that is no step's record, as a killed writer leaves, gets a notice."""
-        if not self.metrics.exists():
-            return
-        unreadable = []
-        with self.metrics.open("rb") as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    row = json.loads(line)
-                except (ValueError, RecursionError):
-                    row = None
-                if isinstance(row, dict) and isinstance(row.get("step"), int):
-                    yield row
-                elif line.strip():
-                    unreadable.append(number)
-        if unreadable:
-            log.warning(
-                "%s: %d line(s) are left out as unreadable, from line %d.", self.metrics, len(unreadable), unreadable[0]
-            )
-
-    def last_values(self) -> dict[str, Any]:
-        return {name: value for row in self.rows() for name, value in row.items()}
+    def has_finished(self, steps: int) -> bool:
+        result = _read_json(self.result)
+        return (result.get("status"), result.get("steps")) == ("finished", steps) and self.export.is_dir()
 
 
 def outcome_of(error: BaseException) -> tuple[str, str | None]:
     """The status and message of a run that `error` ended."""
-    if isinstance(error, KeyboardInterrupt):
+    if isinstance(error := in_plain_words(error), KeyboardInterrupt):
         return "stopped", None
     return "failed", str(error) if isinstance(error, IsogradError) else f"{type(error).__name__}: {error}"
 
 
-def metrics_line(row: Mapping[str, float]) -> str:
-    """JSON has no NaN or infinity, so they are written as null."""
-    return json.dumps({name: value if math.isfinite(value) else None for name, value in row.items()}) + "\n"
-
-
-def _write_whole(file: Path, text: str) -> None:
-    partial = file.with_name(f".{file.name}.{uuid.uuid4().hex}")
-    partial.write_text(text, encoding="utf-8")
-    partial.replace(file)
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}

@@ -2,13 +2,16 @@
 
 import json
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from isograd.config.building import unescaped
+from isograd.config.changes import flatten
+from isograd.engine.metrics_file import last_values
 from isograd.engine.run_folder import FORMAT_VERSION, RunFolder
 from isograd.errors import IsogradError
 
@@ -45,24 +48,18 @@ def find_runs(root: Path) -> Iterator[RunFolder]:
             yield from find_runs(child)
 
 
+def read_config(folder: RunFolder) -> dict[str, Any]:
+    return unescaped(_read_mapping(folder.config, yaml.safe_load))
+
+
 def read_run(folder: RunFolder) -> Run:
-    settings = flatten(_read_mapping(folder.config, yaml.safe_load))
+    settings = flatten(read_config(folder))
     if not folder.result.exists():
-        return Run(folder, settings, "unfinished", folder.last_values())
+        return Run(folder, settings, "unfinished", last_values(folder.metrics))
     result = _read_mapping(folder.result, json.loads)
     if result.get("format_version") != FORMAT_VERSION or not isinstance(result.get("metrics"), dict):
         raise IsogradError(f"{folder.result} is not a result of format version {FORMAT_VERSION}.")
     return Run(folder, settings, str(result.get("status")), result["metrics"])
-
-
-def flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for name, value in section.items():
-        if isinstance(value, dict):
-            flat |= flatten(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
 
 
 def _read_mapping(file: Path, parse: Any) -> dict[str, Any]:

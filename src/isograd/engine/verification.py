@@ -8,10 +8,12 @@ from torch import Tensor
 
 from isograd.comm import gather_objects
 from isograd.config.schema import Config
+from isograd.engine.checkpoints.reading import open_initial_model
 from isograd.engine.comparison import ENTRY_TOLERANCE, TENSOR_TOLERANCE, Comparison, compare_gradients
 from isograd.engine.console import logging_to
 from isograd.errors import IsogradError
 from isograd.launch.process import Process
+from isograd.models.clip import Fill
 from isograd.parallel.data_parallel import whole
 from isograd.tasks.contrastive.task import ContrastiveTask
 from isograd.tasks.plain_reference import plain_gradient
@@ -57,18 +59,19 @@ def judge(config: Config, process: Process) -> Verdict:
         model=dataclasses.replace(config.model, dropout=0.0),
         train=dataclasses.replace(config.train, precision="fp32"),
     )
-    loss, gradient = _fast_gradient(config, process)
+    config, saved = open_initial_model(config)
+    loss, gradient = _fast_gradient(config, process, saved)
     verdict = None
     if process.is_main:
-        plain_loss, plain = plain_gradient(config, torch.device(process.device))
+        plain_loss, plain = plain_gradient(config, torch.device(process.device), saved)
         verdict = Verdict(loss, plain_loss, compare_gradients(gradient, plain))
     shared = gather_objects(verdict)[0]
     assert shared is not None
     return shared
 
 
-def _fast_gradient(config: Config, process: Process) -> tuple[float, dict[str, Tensor]]:
-    task = ContrastiveTask(config, process)
+def _fast_gradient(config: Config, process: Process, saved: Fill | None) -> tuple[float, dict[str, Tensor]]:
+    task = ContrastiveTask(config, process, saved)
     (batch,) = task.batches(range(1, 2))
     loss = task.accumulate_gradient(batch, step=1).loss.item()
     gradient = {}

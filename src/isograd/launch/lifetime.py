@@ -1,4 +1,4 @@
-"""Tie a process's life to its parent's, and turn requests to stop into an exception."""
+"""Tie a process's life to its parent's, and end a rank that cannot unwind."""
 
 import ctypes
 import multiprocessing
@@ -8,21 +8,15 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import FrameType
 from typing import NoReturn
+
+from isograd.errors import IsogradError, describe
+from isograd.launch.signals import heed_only
 
 _PR_SET_PDEATHSIG = 1
 
 
-class Terminated(KeyboardInterrupt):
-    """SIGTERM. It unwinds like Ctrl-C, so that logs are flushed and the run is marked as stopped."""
-
-
-def unwind_on_sigterm() -> None:
-    def handle(number: int, frame: FrameType | None) -> None:
-        raise Terminated
-
-    signal.signal(signal.SIGTERM, handle)
+_on_abort: list[Callable[[IsogradError], None]] = []
 
 
 def die_with_parent(parent: int) -> None:
@@ -44,6 +38,27 @@ def die_with_starter() -> None:
         die_with_parent(os.getppid())
     else:
         _exit_after(starter.join)
+
+
+def serve_starter() -> None:
+    """For a loader worker: end with the rank, and not before."""
+    die_with_starter()
+    starter = multiprocessing.parent_process()
+    heed_only((starter and starter.pid) or os.getppid())
+
+
+def tell_launcher_by(report: Callable[[IsogradError], None]) -> None:
+    """`abort` calls `report` instead of printing."""
+    _on_abort[:] = [report]
+
+
+def abort(error: IsogradError) -> NoReturn:
+    """End this rank from any thread."""
+    try:
+        for report in _on_abort or [lambda error: print(describe(error), file=sys.stderr, flush=True)]:
+            report(error)
+    finally:
+        os._exit(1)
 
 
 def exit_rank(message: str, status: int, rank: str, wait_s: float) -> NoReturn:

@@ -8,12 +8,15 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import Any, Generic, TypeVar
 
 from isograd.errors import IsogradError, describe
-from isograd.launch.lifetime import die_with_starter, unwind_on_sigterm
+from isograd.launch import signals
+from isograd.launch.lifetime import die_with_starter, tell_launcher_by
 from isograd.launch.process import Process
 
 T = TypeVar("T")
@@ -55,6 +58,7 @@ def run_local_ranks(main: RankMain[T], count: int) -> T:
     """Call the picklable `main` in `count` new processes. Return rank 0's result or raise the first failure."""
     context = multiprocessing.get_context("spawn")
     ranks: list[_Rank] = []
+    resource_tracker.ensure_running()  # starting it would unblock the signals below
     # Rank 0 is handed the bound socket, so nobody can take the port in between.
     with socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN) as store_socket:
         try:
@@ -63,12 +67,25 @@ def run_local_ranks(main: RankMain[T], count: int) -> T:
                 reader, writer = context.Pipe(duplex=False)
                 arguments = (main, place, store_socket, writer)
                 process = context.Process(target=_run_rank, args=arguments, name=f"rank{number}")
-                process.start()
+                with signals.blocked():
+                    process.start()
+                    ranks.append(_Rank(number, process, reader))
                 writer.close()
-                ranks.append(_Rank(number, process, reader))
-            return _await_reports(ranks)
+            with signals.deferring(partial(_pass_on, ranks)):
+                if signals.requested():
+                    _pass_on(ranks, signals.requested())
+                return _await_reports(ranks)
+        except signals.Stopped as stop:
+            raise signals.Stopped(signals.requested() or stop.number, stop.message, stop.comes_back) from None
         finally:
             _end(ranks)
+
+
+def _pass_on(ranks: list[_Rank], number: int) -> None:
+    # A terminal sends Ctrl-C to the ranks itself, and they must not take ours for a second one.
+    for rank in ranks:
+        if rank.process.pid and rank.process.exitcode is None:
+            os.kill(rank.process.pid, signal.SIGTERM if number == signal.SIGINT else number)
 
 
 def _await_reports(ranks: list[_Rank]) -> Any:
@@ -111,18 +128,19 @@ def _ending(exit_code: int | None) -> str:
 
 def _run_rank(main: RankMain[T], process: Process, store_socket: socket.socket, pipe: Connection) -> None:
     die_with_starter()
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the launcher too, which stops us
-    unwind_on_sigterm()
+    tell_launcher_by(lambda error: pipe.send(_Report(error=error, at=time.time())))
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # a laptop's host name may not resolve
     try:
+        signals.handle_signals()
         report = _Report(main(process, store_socket))
     except (IsogradError, KeyboardInterrupt) as error:
         report = _Report(error=error, at=time.time())
     except Exception as error:
-        failure = IsogradError(f"Rank {process.rank} failed.\n{describe(error)}")
+        failure = IsogradError(f"Rank {process.rank} failed.\n{describe(error).removeprefix('error: ')}")
         report = _Report(error=failure, at=time.time())
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, signal.SIG_IGN)
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send(report)

@@ -4,7 +4,6 @@ import contextlib
 import io
 import os
 import shutil
-import signal
 import subprocess
 import time
 from collections.abc import Callable, Sequence
@@ -16,7 +15,9 @@ import submitit
 from isograd.config.schema import ClusterConfig
 from isograd.errors import ConfigError, IsogradError, describe
 from isograd.launch.environment import in_srun_step, under_torchrun
-from isograd.launch.lifetime import exit_rank, unwind_on_sigterm
+from isograd.launch.lifetime import exit_rank, tell_launcher_by
+from isograd.launch.requeue import restarts
+from isograd.launch.signals import Stopped, handle_signals
 
 _LONGEST_PAUSE_S = 30.0
 _FILE_DELAY_S = 10.0  # a network file system may show a node's last files late
@@ -127,8 +128,8 @@ def _executor(cluster: ClusterConfig, logs: Path) -> _Executor:
         constraint=cluster.constraint,
         setup=[line for n, own in enumerate(cluster.setup, 1) for line in (own, _CHECK_SETUP % n)],
         stderr_to_stdout=True,
-        # A run cannot resume, so one that came back would only find its folder in use.
-        additional_parameters={"no-requeue": True} | cluster.sbatch,
+        signal_delay_s=min(cluster.warning_s, 30 * cluster.time_min) if cluster.time_min else cluster.warning_s,
+        additional_parameters=({} if "no-requeue" in cluster.sbatch else {"requeue": True}) | cluster.sbatch,
         # Some versions of srun do not inherit the CPU count.
         srun_args=["--kill-on-bad-exit=1", f"--cpus-per-task={cluster.cpus_per_task}"],
     )
@@ -136,35 +137,41 @@ def _executor(cluster: ClusterConfig, logs: Path) -> _Executor:
 
 
 def _run_task(call: Callable[[], object], logs: Path) -> None:
-    # submitit ignores SIGTERM, and ends a task at the warning before the time limit.
-    unwind_on_sigterm()
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    task = submitit.JobEnvironment()
+
+    def tell(cause: str) -> None:
+        # The first task to fail knows why; the others see only a closed connection.
+        with contextlib.suppress(OSError), (logs / f"{task.job_id}.{restarts()}.failure").open("xb") as file:
+            file.write(f"Rank {task.global_rank} on {task.hostname}: {cause}".encode(errors="backslashreplace"))
+
+    def tell_and_log(error: IsogradError) -> None:
+        tell(describe(error))
+        print(describe(error), flush=True)
+
+    tell_launcher_by(tell_and_log)
     try:
+        handle_signals()  # submitit's own handlers ignore SIGTERM, and save nothing at the warning
         call()
     except BaseException as error:
-        task = submitit.JobEnvironment()
-        cause = "It was stopped by a signal." if isinstance(error, KeyboardInterrupt) else describe(error)
-        # The first task to fail knows why; the others see only a closed connection.
-        with contextlib.suppress(OSError), (logs / f"{task.job_id}.failure").open("x", encoding="utf-8") as file:
-            file.write(f"Rank {task.global_rank} on {task.hostname}: {cause}")
+        cause = error.message if isinstance(error, Stopped) else describe(error)
+        if not (isinstance(error, Stopped) and error.comes_back):
+            tell(cause)
         exit_rank(cause, 1, os.environ["SLURM_PROCID"], wait_s=0)
 
 
 def _failure_of(job: "submitit.Job[Any]", deadline: float) -> str | None:
     tasks = _task_paths(job)
-    failure = tasks[0].folder / f"{job.job_id}.failure"
-    while not failure.exists():
-        if all(paths.result_pickle.exists() for paths in tasks):
+    while True:
+        # First, because an earlier start of the job may have left a failure.
+        if complete := all(paths.result_pickle.exists() for paths in tasks):
             with contextlib.suppress(submitit.core.utils.UncompletedJobError):
                 job.results()
                 return None
-            break
-        if time.monotonic() > deadline:
-            break
+        if failures := list(tasks[0].folder.glob(f"{job.job_id}.*.failure")):
+            return max(failures, key=lambda file: int(file.suffixes[-2][1:])).read_text(encoding="utf-8")
+        if complete or time.monotonic() > deadline:
+            return f"It ended without a report. {last_lines(job, _TAIL_LINES)}"
         time.sleep(0.5)
-    if failure.exists():
-        return failure.read_text(encoding="utf-8")
-    return f"It ended without a report. {last_lines(job, _TAIL_LINES)}"
 
 
 def _task_paths(job: "submitit.Job[Any]") -> list[Any]:

@@ -1,12 +1,13 @@
 """transformers' CLIP, from a config or from `model.path`."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoImageProcessor, AutoModel, AutoTokenizer, CLIPConfig, CLIPModel
+from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, CLIPConfig, CLIPModel
 
 from isograd.config.checks import caption_limit
 from isograd.config.schema import Config, ModelConfig, TowerConfig
@@ -14,12 +15,16 @@ from isograd.data.batches import PairTransform
 from isograd.data.captions import CaptionTransform
 from isograd.data.sources import PairSource, spread
 from isograd.data.transforms import ImageTransform
-from isograd.errors import ConfigError
+from isograd.errors import ConfigError, one_line
 from isograd.models.tokenizer import learn_tokenizer
 
 CAPTIONS_FOR_TOKENIZER = 100_000
 
 _LEGACY_EOS = 2  # a config with this id pools at each row's highest token instead
+
+
+Fill = Callable[[Any], None]
+"""Gives a model, or this rank's part of one, its weights. Not collective."""
 
 
 @dataclass(frozen=True)
@@ -29,16 +34,42 @@ class Clip:
     image_processor: Any
 
 
-def build_clip(config: Config, source: PairSource) -> Clip:
-    """The whole model on the CPU, in float32. Its weights depend on the seed alone."""
+@dataclass(frozen=True)
+class Blueprint:
+    """All of a CLIP but its weights."""
+
+    config: Any
+    tokenizer: Any
+    image_processor: Any
+
+    def around(self, model: Any) -> Clip:
+        transformers.logging.disable_progress_bar()
+        self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
+        return Clip(model.train(), self.tokenizer, self.image_processor)
+
+
+def choose_blueprint(config: ModelConfig, source: PairSource) -> Blueprint:
+    return read_blueprint(config.path, config.dropout) if config.path else _new_blueprint(config, source)
+
+
+def random_clip(blueprint: Blueprint, seed: int) -> Any:
+    torch.manual_seed(seed)
+    return CLIPModel(blueprint.config)
+
+
+def build_clip(config: Config, source: PairSource, saved: Fill | None = None) -> Clip:
+    """The whole model on the CPU, as transformers builds or loads it. Training never holds it so."""
     transformers.logging.disable_progress_bar()
-    torch.manual_seed(config.seed)
-    clip = _load(config.model.path, config.model.dropout) if config.model.path else _create(config.model, source)
-    clip.tokenizer.padding_side = clip.tokenizer.truncation_side = "right"
+    blueprint = choose_blueprint(config.model, source)
+    if config.model.path and saved is None:
+        model = CLIPModel.from_pretrained(config.model.path, config=blueprint.config, dtype=torch.float32)
+    else:
+        model = random_clip(blueprint, config.seed)
+    if saved is not None:
+        saved(model)
     if config.loss.scale is not None:
-        clip.model.logit_scale.requires_grad_(False).fill_(math.log(config.loss.scale))
-    clip.model.train()
-    return clip
+        model.logit_scale.requires_grad_(False).fill_(math.log(config.loss.scale))
+    return blueprint.around(model)
 
 
 def build_transform(clip: Clip, config: Config) -> PairTransform:
@@ -51,7 +82,7 @@ def build_transform(clip: Clip, config: Config) -> PairTransform:
     )
 
 
-def _create(config: ModelConfig, source: PairSource) -> Clip:
+def _new_blueprint(config: ModelConfig, source: PairSource) -> Blueprint:
     arch = config.arch
     captions = (source.caption(index) for index in spread(len(source), CAPTIONS_FOR_TOKENIZER))
     tokenizer = learn_tokenizer(captions, arch.vocab_size, arch.context_length)
@@ -70,20 +101,16 @@ def _create(config: ModelConfig, source: PairSource) -> Clip:
     text = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
     text |= {"vocab_size": len(tokenizer), "max_position_embeddings": arch.context_length}
     vision = {"image_size": arch.image_size, "patch_size": arch.patch_size}
-    model = CLIPModel(
-        CLIPConfig(
-            text_config=tower(arch.text) | text,
-            vision_config=tower(arch.vision) | vision,
-            projection_dim=arch.embed_dim,
-        )
+    model_config = CLIPConfig(
+        text_config=tower(arch.text) | text, vision_config=tower(arch.vision) | vision, projection_dim=arch.embed_dim
     )
     image_processor = transformers.CLIPImageProcessor(
         size={"shortest_edge": arch.image_size}, crop_size={"height": arch.image_size, "width": arch.image_size}
     )
-    return Clip(model, tokenizer, image_processor)
+    return Blueprint(model_config, tokenizer, image_processor)
 
 
-def _load(path: str, dropout: float | None) -> Clip:
+def read_blueprint(path: str, dropout: float | None) -> Blueprint:
     def refusal(reason: str) -> ConfigError:
         return ConfigError("model.path", f"model.path={path} {reason}")
 
@@ -95,22 +122,17 @@ def _load(path: str, dropout: float | None) -> Clip:
             model_config.text_config.attention_dropout = model_config.vision_config.attention_dropout = dropout
         tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
         image_processor = AutoImageProcessor.from_pretrained(path, trust_remote_code=False)
-        model, report = AutoModel.from_pretrained(
-            path, config=model_config, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
     except ConfigError:
         raise
     except Exception as error:  # the Hub, JSON, safetensors and tokenizers each raise their own kinds
-        raise refusal(f"cannot be loaded: {' '.join(str(error).split())}") from error
-    if missing := sorted(report["missing_keys"]):
-        raise refusal(f"lacks {len(missing)} weight(s), such as {missing[0]}. They would be random.")
+        raise refusal(f"cannot be loaded: {one_line(error)}") from error
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise refusal("has no tokenizer files. Save the model's processor into it.")
     if len(tokenizer) > (rows := model_config.text_config.vocab_size):
         raise refusal(f"has a tokenizer of {len(tokenizer)} tokens, but the model embeds only {rows}.")
     if tokenizer.pad_token_id is None:
         raise refusal("has a tokenizer with no pad token. Set one and save it again.")
-    return Clip(model, tokenizer, image_processor)
+    return Blueprint(model_config, tokenizer, image_processor)
 
 
 def _ignores_padding(clip: Clip) -> bool:

@@ -53,13 +53,17 @@ class DataParallel:
 
 
 class Replicated(DataParallel):
-    """Every rank holds all weights. Gradients are reduced once a step, during the last backward pass."""
+    """Every rank holds all weights. Gradients are reduced once a step, during the last backward pass.
+
+    The caller fills the weights, the same on every rank.
+    """
 
     module: DistributedDataParallel
 
     def __init__(self, module: nn.Module) -> None:
         # Buffers are constants, and syncing them would put a collective in every forward pass.
-        super().__init__(DistributedDataParallel(module, forward_sync_buffers=False, gradient_as_bucket_view=True))
+        options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True}
+        super().__init__(DistributedDataParallel(module, init_sync=False, **options))  # type: ignore[arg-type]
         self.module.register_comm_hook(None, _sum_bucket)
 
     def accumulating(self, last: bool) -> AbstractContextManager[None]:

@@ -14,6 +14,7 @@ from isograd.config.checks import shard_size
 from isograd.config.schema import Config
 from isograd.errors import ConfigError
 from isograd.parallel.data_parallel import DataParallel, Replicated, Sharded, build_mesh
+from isograd.parallel.storage import allocate
 
 # All blocks share one budget of graphs, which tower, gradient mode, evaluation and one-row batches multiply.
 _GRAPHS = 64
@@ -37,7 +38,7 @@ def parallelize(
     mesh: DeviceMesh | None,
     device: torch.device,
 ) -> DataParallel:
-    """Place `module` on `device` and spread it over the ranks, block by block. Collective.
+    """Spread `module`, which may have no weights yet, over the ranks, block by block. Collective.
 
     Methods are wrapped in place, so that parameter names stay those of the plain model.
     """
@@ -51,5 +52,5 @@ def parallelize(
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if mesh is not None:
         return Sharded(module, blocks, mesh, config.parallelism.reshard_after_forward)
-    module.to(device)
+    allocate(module, device)
     return Replicated(module) if world_size() > 1 else DataParallel(module)

@@ -1,6 +1,6 @@
 """All that the training loop knows of a task."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -26,7 +26,16 @@ class Preview:
 
 
 class Task(Protocol):
-    """Every method but `named_parameters` and `batches` is collective."""
+    """Every method but `named_parameters`, `batches` and `describe_model` is collective."""
+
+    model: nn.Module  # all that a checkpoint must hold of the task
+    data_fingerprint: str
+
+    @property
+    def extra_names(self) -> Sequence[str]: ...
+
+    @property
+    def score_names(self) -> Sequence[str]: ...
 
     @property
     def steps_per_epoch(self) -> int: ...
@@ -45,5 +54,8 @@ class Task(Protocol):
     def evaluate(self) -> dict[str, float]: ...
 
     def preview(self) -> Preview: ...
+
+    def describe_model(self, folder: Path) -> None:
+        """Write what `model.path` needs to build this model again, but for its weights."""
 
     def export(self, folder: Path) -> None: ...

@@ -11,13 +11,13 @@ from torch.nn.functional import cross_entropy
 from isograd.config.schema import Config
 from isograd.data.order import Order
 from isograd.data.sources import open_splits
-from isograd.models.clip import build_clip, build_transform
+from isograd.models.clip import Fill, build_clip, build_transform
 
 
-def plain_gradient(config: Config, device: torch.device) -> tuple[float, dict[str, Tensor]]:
+def plain_gradient(config: Config, device: torch.device, saved: Fill | None = None) -> tuple[float, dict[str, Tensor]]:
     """The loss, and the gradient by parameter name."""
     source = open_splits(config.data).train
-    clip = build_clip(config, source)
+    clip = build_clip(config, source, saved)
     samples = Order(len(source), config.train.batch_size, config.seed).samples(step=1)
     sized_images = build_transform(clip, config).images(source, samples, epoch=0)
     pixels = clip.image_processor(

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from isograd.data.randomness import derive_key
 from isograd.data.rows import MicroBatch, Rows
+from isograd.launch.watchdog import note_progress
 from isograd.parallel.data_parallel import DataParallel
 
 
@@ -61,6 +62,7 @@ class CachingTower:
         return rows.micro_batches(self.micro_batch_size, self.parallel.passes_needed(own))
 
     def _forward(self, micro_batch: MicroBatch, dropout_key: int) -> Tensor:
+        note_progress()
         # Seeded afresh, so that a replay draws the first pass's masks and no random state is ever stored.
         seed = derive_key(dropout_key, micro_batch.first_sample)
         if self.device.type == "cuda":

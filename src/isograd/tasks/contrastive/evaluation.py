@@ -88,6 +88,11 @@ class Evaluator:
         return normalize(torch.stack([embeddings.mean(dim=0) for embeddings in by_class]))
 
 
+def score_names(source: PairSource) -> list[str]:
+    zero_shot = [f"zero_shot_top{top}" for top in _ZERO_SHOT_TOPS if source.class_prompts]
+    return zero_shot + [f"{way}_recall_at_{top}" for way in ("image_to_text", "text_to_image") for top in _RECALL_TOPS]
+
+
 def _read_share(
     transform: PairTransform,
     source: PairSource,

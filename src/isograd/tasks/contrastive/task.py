@@ -6,30 +6,25 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import torch
 import torch.distributed as dist
 from torch import nn
 
-from isograd.comm import gather_objects
+from isograd.comm import gather_objects, is_main, node_group
+from isograd.comm.agreeing import on_all_ranks
 from isograd.config.schema import Config
 from isograd.data.batches import PairBatch, PairTransform
-from isograd.data.loader import Loader
 from isograd.data.order import Order, share_of
 from isograd.data.randomness import derive_key
 from isograd.data.sharing import open_splits_on_node
-from isograd.data.sources import PairSource, spread
+from isograd.data.sources import PairSource
 from isograd.errors import IsogradError
-from isograd.launch.lifetime import die_with_starter
 from isograd.launch.process import Process
 from isograd.losses import softmax_contrastive
-from isograd.models.clip import build_clip, build_transform
-from isograd.models.export import export_clip
-from isograd.models.towers import ImageTower, TextTower
-from isograd.parallel.plan import choose_mesh, parallelize
-from isograd.tasks.contrastive.caching import CachingTower
-from isograd.tasks.contrastive.evaluation import Evaluator
+from isograd.models.clip import Fill
+from isograd.models.export import describe_clip, export_clip
+from isograd.tasks.contrastive.encoders import Encoders
+from isograd.tasks.contrastive.evaluation import score_names
 from isograd.tasks.interface import Preview, StepReport
-from isograd.tasks.precision import choose_autocast
 
 log = logging.getLogger(__name__)
 
@@ -37,46 +32,33 @@ log = logging.getLogger(__name__)
 class ContrastiveTask:
     """Implements `Task`. Building it is collective."""
 
-    def __init__(self, config: Config, process: Process) -> None:
+    extra_names = ("scale",)
+
+    def __init__(self, config: Config, process: Process, saved: Fill | None = None) -> None:
         self._config = config
         self._process = process
         self._splits = open_splits_on_node(config.data)
         self._order = Order(len(self._splits.train), config.train.batch_size, config.seed)
-        _require_one_order(self._order, self._splits.train)
+        self.data_fingerprint = _agreed_fingerprint(self._splits.train, config)
+        self.score_names = score_names(self._splits.eval) if self._splits.eval else []
         if not self._splits.eval:
             log.info("There is no evaluation data, so evaluation is skipped. Set data.eval_path to have it.")
 
-        device = torch.device(process.device)
-        autocast = choose_autocast(config.train.precision, device)
-        self._clip = build_clip(config, self._splits.train)
-        self._transform = build_transform(self._clip, config)
-        self._loader = Loader(config.data.workers, device.type == "cuda", config.cluster.start_method, die_with_starter)
-
-        # Each tower is spread on its own, since the two need different numbers of passes.
-        mesh = choose_mesh(config, device)
-        self.image_tower, self.text_tower = (
-            CachingTower(
-                parallelize(tower, tower.blocks, config, mesh, device), config.train.micro_batch_size, device, autocast
-            )
-            for tower in (ImageTower(self._clip), TextTower(self._clip))
-        )
-        # The scale belongs to neither, and a scalar cannot be sharded. It stays a plain, replicated parameter.
-        self._log_scale = self._clip.model.logit_scale
-        self._log_scale.data = self._log_scale.data.to(device)
-        self._evaluator = Evaluator(
-            self.image_tower, self.text_tower, self._transform, self._loader, config.train.batch_size
-        )
+        self._encoders = Encoders(config, process, self._splits.train, saved)
+        self.model = self._encoders.clip.model
+        self.image_tower, self.text_tower = self._encoders.image_tower, self._encoders.text_tower
+        self._log_scale = self._encoders.log_scale
 
     @property
     def steps_per_epoch(self) -> int:
         return self._order.steps_per_epoch
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self._clip.model.named_parameters() if p.requires_grad}
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def batches(self, steps: range) -> Iterator[PairBatch]:
-        make = partial(_read_share, self._transform, self._splits.train, self._order, self._process)
-        return self._loader.prefetch(make, steps)
+        make = partial(_read_share, self._encoders.transform, self._splits.train, self._order, self._process)
+        return self._encoders.loader.prefetch(make, steps)
 
     def accumulate_gradient(self, batch: PairBatch, step: int) -> StepReport:
         images = self.image_tower.first_pass(batch.images, derive_key(self._config.seed, "image", step))
@@ -102,13 +84,16 @@ class ContrastiveTask:
             self._log_scale.data.clamp_(max=math.log(self._config.loss.max_scale))
 
     def evaluate(self) -> dict[str, float]:
-        return self._evaluator.scores(self._splits.eval) if self._splits.eval else {}
+        return self._encoders.evaluator.scores(self._splits.eval) if self._splits.eval else {}
 
     def preview(self) -> Preview:
-        return self._evaluator.preview(self._splits.eval or self._splits.train)
+        return self._encoders.evaluator.preview(self._splits.eval or self._splits.train)
+
+    def describe_model(self, folder: Path) -> None:
+        describe_clip(self._encoders.clip, folder)
 
     def export(self, folder: Path) -> None:
-        export_clip(self._clip, folder, self._config.model.dtype)
+        export_clip(self._encoders.clip, folder, self._config.model.dtype)
 
 
 def _read_share(transform: PairTransform, source: PairSource, order: Order, process: Process, step: int) -> PairBatch:
@@ -116,10 +101,13 @@ def _read_share(transform: PairTransform, source: PairSource, order: Order, proc
     return transform(source, samples, order.epoch(step))
 
 
-def _require_one_order(order: Order, source: PairSource) -> None:
+def _agreed_fingerprint(source: PairSource, config: Config) -> str:
     """Nodes with different copies of the data would train on a batch that no single process would see."""
-    captions = derive_key(*(source.caption(index) for index in spread(len(source), 1000)))
-    seen = gather_objects(f"{order.size} samples, captions {captions:x}, batch {order.batch_size}, seed {order.seed}")
+    reads = is_main(node_group()) or not config.data.shared
+    prints = on_all_ranks(lambda: f"{len(source):,} samples, digest {source.fingerprint()[:16]}" if reads else None)
+    settings = gather_objects(f"batch {config.train.batch_size}, seed {config.seed}")
+    seen = [f"{own or prints[0]}, {setting}" for own, setting in zip(prints, settings, strict=True)]
     for rank, view in enumerate(seen):
         if view != seen[0]:
             raise IsogradError(f"The ranks disagree on the data. Rank 0 has {seen[0]}; rank {rank} has {view}.")
+    return str(prints[0])

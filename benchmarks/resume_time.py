@@ -1,0 +1,52 @@
+"""The time to resume a run at step 10, and the same run made to look 10 million steps long.
+
+The long one gets a checkpoint that names that step, and a metrics.jsonl with a line for each. The figure is that of
+the whole command, which trains one more step. Exits non-zero if the long one is a quarter slower.
+"""
+
+import dataclasses
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from isograd.engine.checkpoints.manifest import read_manifest
+
+SHORT, LONG, ROUNDS = 10, 10**7, 3
+
+
+def train_to(run_dir: Path, steps: int) -> float:
+    command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=clip_digits"]
+    started = time.perf_counter()
+    subprocess.run([*command, f"run_dir={run_dir}", f"train.steps={steps}"], check=True, stdout=subprocess.DEVNULL)
+    return time.perf_counter() - started
+
+
+def lengthen(run_dir: Path) -> None:
+    (checkpoint,) = (run_dir / "checkpoints").iterdir()
+    manifest = read_manifest(checkpoint)
+    progress = dataclasses.replace(manifest.progress, step=LONG, row=manifest.progress.row | {"step": LONG})
+    dataclasses.replace(manifest, progress=progress, total_steps=LONG).write(checkpoint)
+    checkpoint.rename(checkpoint.with_name(f"step-{LONG:08}"))
+    rest = (run_dir / "metrics.jsonl").read_text().splitlines()[0].removeprefix('{"step": 1')
+    with (run_dir / "metrics.jsonl").open("w") as file:
+        file.writelines(f'{{"step": {step}{rest}\n' for step in range(1, LONG + 1))
+    os.sync()
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        train_to(short := Path(folder, "short"), SHORT)
+        lengthen(long := Path(shutil.copytree(short, Path(folder, "long"))))
+        rounds = [(train_to(short, SHORT + n), train_to(long, LONG + n)) for n in range(1, ROUNDS + 1)]
+    early, late = map(statistics.median, zip(*rounds, strict=True))
+    print(f"At step {SHORT}: {early:.1f} s. At step {LONG:,}: {late:.1f} s.")
+    return 0 if late <= 1.25 * early else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

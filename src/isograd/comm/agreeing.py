@@ -1,0 +1,34 @@
+"""Do something that may fail on one rank, so that every rank goes on or every rank raises."""
+
+from collections.abc import Callable
+from typing import TypeVar, cast
+
+from torch.distributed import ProcessGroup
+
+from isograd.comm.groups import is_main, world_size
+from isograd.comm.objects import gather_objects
+from isograd.errors import IsogradError, describe, in_plain_words
+
+T = TypeVar("T")
+
+
+def on_all_ranks(action: Callable[[], T], group: ProcessGroup | None = None) -> list[T]:
+    """Every rank's picklable result, by rank. Collective, so `action` must not be."""
+    if world_size(group) == 1:
+        return [action()]
+    result, failure = None, None
+    try:
+        result = action()
+    except Exception as error:
+        worded = in_plain_words(error)
+        failure = worded if isinstance(worded, IsogradError) else describe(error)
+    outcomes = gather_objects((result, failure), group)
+    for number, (_, failure) in enumerate(outcomes):
+        if failure is not None:
+            raise IsogradError(f"Rank {number} failed.\n{failure}") if isinstance(failure, str) else failure
+    return [cast(T, result) for result, _ in outcomes]
+
+
+def on_main(action: Callable[[], T], group: ProcessGroup | None = None) -> T:
+    """Call `action` on the first rank alone, and give every rank its result. Collective."""
+    return cast(T, on_all_ranks(action if is_main(group) else lambda: None, group)[0])

@@ -1,0 +1,60 @@
+"""`isograd eval RUN OVERRIDES`."""
+
+import argparse
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from isograd.commands.composing import compose_and_call
+from isograd.commands.ranks import run_on_ranks
+from isograd.config.schema import FILES_READER, Config
+from isograd.engine.checkpoints.locating import first_manifest, is_export, locate_model
+from isograd.engine.run_folder import RunFolder
+from isograd.engine.runs import read_config
+from isograd.errors import IsogradError
+
+_OUR_READERS = (FILES_READER, "isograd.data.read_digits", "isograd.data.read_fashion_mnist")
+
+
+def evaluate(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(
+        "isograd eval",
+        usage="%(prog)s FOLDER [--step STEP] [OVERRIDES]",
+        description="Evaluate a saved model with its run's settings, or with overrides such as data.eval_path=FILE.",
+        allow_abbrev=False,
+    )
+    parser.add_argument("folder", type=Path, help="a run, one checkpoint or an export")
+    parser.add_argument("--step", help="a number, or best (default: the newest)")
+    args, overrides = parser.parse_known_args(arguments)
+    candidates = locate_model(args.folder.expanduser().absolute(), args.step)
+    stored = _stored_config(candidates)
+    given = {override.lstrip("+").partition("=")[0] for override in overrides}
+    data = dict(stored.get("data", {}))
+    if not given & {"data", "data._target_", "experiment"}:
+        if (reader := data.get("_target_", FILES_READER)) not in _OUR_READERS:
+            raise IsogradError(
+                f"This run's data is read by {reader}, and a saved model may not choose what code runs. "
+                f"If you trust it, add data._target_={reader}"
+            )
+        if reader == FILES_READER and not (data.get("eval_path") or "data.eval_path" in given):
+            raise IsogradError(f"{args.folder} names no evaluation data. Add data.eval_path=FILE.")
+    elif "data._target_" not in given:
+        data = {"max_length": data.get("max_length")}  # another dataset takes none of this one's paths
+    # The layout was the trainer's, and the model comes from the folder.
+    base: dict[str, Any] = {key: stored[key] for key in ("seed", "train", "loss") if key in stored}
+    base |= {"data": data, "checkpoint": {"init_from": str(candidates[0])}}
+    compose_and_call(partial(_evaluate, candidates), overrides, base, needs_training_data=False)
+
+
+def _evaluate(candidates: list[Path], config: Config) -> None:
+    run_on_ranks("isograd.engine.saved_models:evaluate", config, arguments=(candidates,))
+
+
+def _stored_config(candidates: list[Path]) -> dict[str, Any]:
+    if is_export(candidates[0]):
+        run = RunFolder(candidates[0].parent)
+        return read_config(run) if run.config.is_file() else {}
+    if manifest := first_manifest(candidates):
+        return manifest.config
+    raise IsogradError(f"{candidates[0]} is damaged: its manifest.json is missing, or does not match its checksum.")

@@ -1,0 +1,23 @@
+"""`isograd export RUN`."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from isograd.engine.checkpoints.locating import is_export, locate_model
+from isograd.errors import IsogradError
+
+
+def export(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("isograd export", description="Write a checkpoint as a transformers folder.")
+    parser.add_argument("folder", type=Path, help="a run, or one checkpoint")
+    parser.add_argument("--step", help="a number, or best (default: the newest)")
+    parser.add_argument("--out", type=Path, help="default: RUN/export if that is free, else RUN/export-STEP")
+    parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's model.dtype")
+    args = parser.parse_args(arguments)
+    candidates = locate_model(args.folder.expanduser().absolute(), args.step)
+    if is_export(candidates[0]):
+        raise IsogradError(f"{args.folder} has no checkpoint. {candidates[0]} is an export already.")
+    from isograd.engine import saved_models
+
+    saved_models.export(candidates, args.out and args.out.expanduser().absolute(), args.dtype)

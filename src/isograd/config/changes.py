@@ -1,0 +1,50 @@
+"""Which settings define an experiment, and how a config differs from a stored one."""
+
+import dataclasses
+import json
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from isograd.config.schema import Config
+
+# These leave the steps already taken as they were. The data is judged by its content, and the run's length apart.
+_FREE = (
+    "run_dir", "cluster", "parallelism", "eval", "checkpoint", "model.dtype", "model.loading",
+    "data.path", "data.eval_path", "data.columns", "data.shared", "data.workers",
+    "train.micro_batch_size", "train.activation_checkpointing", "train.compile", "train.max_skipped_steps",
+    "train.steps", "train.epochs",
+)  # fmt: skip
+
+
+def as_stored(config: Config) -> dict[str, Any]:
+    """Nested, with only JSON's types."""
+    return json.loads(json.dumps(dataclasses.asdict(config), default=str))
+
+
+def flatten(section: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in section.items():
+        if isinstance(value, dict):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            flat[f"{prefix}{name}"] = value
+    return flat
+
+
+def with_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """A stored config lacks the keys of later releases, whose defaults do what it did."""
+    return flatten(as_stored(Config())) | dict(flat)
+
+
+def defining_changes(stored: Mapping[str, Any], config: Config) -> dict[str, str]:
+    """A line for each changed key that defines the experiment. `stored` is nested or flat."""
+    old, new = with_defaults(flatten(stored)), flatten(as_stored(config))
+    return {
+        key: f"{key}: {json.dumps(old.get(key), default=str)} -> {json.dumps(new.get(key))}"
+        for key in dict.fromkeys([*new, *old])
+        if old.get(key) != new.get(key) and not is_under(key, _FREE)
+    }
+
+
+def is_under(key: str, sections: Iterable[str]) -> bool:
+    return any(f"{key}.".startswith(f"{section}.") for section in sections)

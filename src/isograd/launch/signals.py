@@ -1,0 +1,91 @@
+"""Requests to stop. They unwind the process, but while it trains they are only noted, for the loop to act on."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FrameType
+
+WARNINGS = (signal.SIGUSR1, signal.SIGUSR2)  # what Slurm is told to send before a time limit
+_SIGNALS = (signal.SIGTERM, signal.SIGINT, *WARNINGS)
+_ECHO_S = 1.0  # one Ctrl-C may arrive twice: from the terminal, and from a launcher
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal has ended the command."""
+
+    def __init__(self, number: int, message: str = "Stopped.", comes_back: bool = False) -> None:
+        super().__init__(number, message, comes_back)
+        self.number, self.message, self.comes_back = number, message, comes_back
+
+
+@dataclass
+class _Inbox:
+    number: int = 0
+    interrupted_at: float | None = None
+    on_request: Callable[[int], None] | None = None  # None: unwind
+
+
+_inbox = _Inbox()  # one per process, as signal handlers are
+
+
+def handle_signals() -> None:
+    for number in _SIGNALS:
+        signal.signal(number, _handle)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _SIGNALS)
+
+
+def requested() -> int:
+    """The signal that asked this process to stop, or 0. SIGTERM wins over the others."""
+    return _inbox.number
+
+
+@contextmanager
+def deferring(on_request: Callable[[int], None] = lambda number: None) -> Iterator[None]:
+    """Only note requests to stop. A second Ctrl-C still unwinds."""
+    outer, _inbox.on_request = _inbox.on_request, on_request
+    try:
+        yield
+    finally:
+        _inbox.on_request = outer
+
+
+@contextmanager
+def blocked() -> Iterator[None]:
+    """A process started in here gets none of these signals until it asks for them."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def heed_only(starter: int) -> None:
+    """For a loader worker. Ctrl-C and Slurm signal every process, but the rank needs its workers to end the step."""
+    if not hasattr(signal, "sigwaitinfo"):  # macOS cannot tell who sent a signal
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
+        return
+
+    def watch() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != starter:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, _SIGNALS)
+    threading.Thread(target=watch, daemon=True).start()
+
+
+def _handle(number: int, frame: FrameType | None) -> None:
+    echo = _inbox.number in (signal.SIGTERM, signal.SIGINT)
+    _inbox.number = max(_inbox.number, number)
+    if number == signal.SIGINT:
+        _inbox.interrupted_at = _inbox.interrupted_at or time.monotonic()
+        if time.monotonic() - _inbox.interrupted_at > _ECHO_S:
+            raise Stopped(number)
+    if _inbox.on_request is not None:
+        _inbox.on_request(number)
+    elif number not in WARNINGS and not echo:  # a second exception would cut the clean-up short
+        raise Stopped(number)

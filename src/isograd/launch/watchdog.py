@@ -1,0 +1,149 @@
+"""End a run that makes no progress, and say which rank holds it up and where.
+
+Ranks report through files, because a stalled job's collectives are of no use.
+"""
+
+import contextlib
+import faulthandler
+import json
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch.distributed as dist
+
+from isograd.disk import write_whole
+from isograd.errors import IsogradError
+from isograd.launch.lifetime import abort
+from isograd.launch.process import Process
+
+# Shares of the collectives' timeout, which must not end the run before the verdict does.
+_PATIENCE, _REPORTING = 0.8, 0.15
+_LONGEST_TICK_S = 5.0
+_FRAMES = 25
+_MOST_NAMED = 32
+
+_progress = threading.Event()
+
+
+def note_progress() -> None:
+    _progress.set()
+
+
+@dataclass(frozen=True)
+class _Report:
+    host: str
+    stack: str
+    collectives: dict[str, int]  # how many this rank has entered, by group
+
+
+@contextlib.contextmanager
+def watching(
+    process: Process, timeout_s: float, logs: Path, on_stall: Callable[[IsogradError], None]
+) -> Iterator[None]:
+    """Watch the calling thread. `logs/stall` must not exist at first."""
+    watchdog = _Watchdog(process, timeout_s, logs, on_stall, threading.get_ident(), threading.Event())
+    thread = threading.Thread(target=watchdog.run, name="watchdog", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        watchdog.dismissed.set()
+        thread.join()  # if it has tripped, its verdict is the better message
+
+
+@dataclass(frozen=True)
+class _Watchdog:
+    process: Process
+    timeout_s: float
+    logs: Path
+    on_stall: Callable[[IsogradError], None]
+    watched: int
+    dismissed: threading.Event
+
+    def run(self) -> None:
+        if not self._await_stall():
+            return
+        stack = "".join(traceback.format_stack(sys._current_frames()[self.watched], _FRAMES))
+        reports = self._exchange(_Report(self.process.host, stack, _collectives_entered()))
+        verdict = IsogradError(f"No progress for {_PATIENCE * self.timeout_s:g} s. {self._blame(reports)}")
+        if (speaker := min(reports)) != self.process.rank:
+            time.sleep(0.5)
+            verdict = IsogradError(f"The run has stalled. Rank {speaker} says where.")
+        with contextlib.suppress(OSError):
+            self.on_stall(verdict)
+        abort(verdict)
+
+    def _await_stall(self) -> bool:
+        # Ticks are counted and not timed, so a laptop's sleep is no stall.
+        tick_s, idle_s = min(self.timeout_s / 50, _LONGEST_TICK_S), 0.0
+        with (self.logs / f"rank{self.process.rank}.log").open("a") as log:
+            try:
+                while idle_s < _PATIENCE * self.timeout_s and not (self.logs / "stall").exists():
+                    # If C code keeps Python's lock, this thread stands still too, but that one does not.
+                    faulthandler.dump_traceback_later(_PATIENCE * self.timeout_s, file=log)
+                    if self.dismissed.wait(tick_s):
+                        return False
+                    idle_s = 0.0 if _progress.is_set() else idle_s + tick_s
+                    _progress.clear()
+            finally:
+                faulthandler.cancel_dump_traceback_later()
+        return True
+
+    def _exchange(self, own: _Report) -> dict[int, _Report]:
+        folder, reports = self.logs / "stall", {self.process.rank: own}
+        deadline = time.monotonic() + min(_REPORTING * self.timeout_s, 6 * _LONGEST_TICK_S)
+        with contextlib.suppress(OSError):
+            folder.mkdir(exist_ok=True)
+            write_whole(folder / f"{self.process.rank}.json", json.dumps(asdict(own)))
+            while len(reports) < self.process.world_size and time.monotonic() < deadline:
+                time.sleep(0.1)
+                for file in folder.glob("[0-9]*.json"):
+                    if int(file.stem) not in reports:
+                        reports[int(file.stem)] = _Report(**json.loads(file.read_bytes()))
+        return reports
+
+    def _blame(self, reports: dict[int, _Report]) -> str:
+        if silent := [rank for rank in range(self.process.world_size) if rank not in reports]:
+            return (
+                f"Rank {_listed(silent)} does not answer: it is frozen, or its machine is gone. "
+                f"If it could write its stack, that is at the end of {self.logs / f'rank{silent[0]}.log'}."
+            )
+        late = late_ranks({rank: report.collectives for rank, report in reports.items()})
+        shown = (late or [0])[0]
+        return (
+            f"{f'Rank {_listed(late)} has stalled' if late else 'No rank is behind the others'}; "
+            f"all stacks are in {self.logs / 'stall'}. cluster.timeout_s sets this limit.\n"
+            f"Rank {shown} on {reports[shown].host} stands at:\n{reports[shown].stack.rstrip()}"
+        )
+
+
+def late_ranks(entered: dict[int, dict[str, int]]) -> list[int]:
+    """Those that others wait for. One that is late only because it waits itself, in another group, is left out."""
+    behind, waiting = set(), set()
+    for group in {group for counts in entered.values() for group in counts}:
+        members = {rank: counts[group] for rank, counts in entered.items() if group in counts}
+        least, most = min(members.values()), max(members.values())
+        behind |= {rank for rank, count in members.items() if count < most}
+        waiting |= {rank for rank, count in members.items() if count > least}
+    return sorted(behind - waiting or behind)
+
+
+def _collectives_entered() -> dict[str, int]:
+    """torch has no public way to ask."""
+    entered = {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        for device in group._device_types:
+            with contextlib.suppress(AttributeError, RuntimeError):
+                backend = group._get_backend(device)
+                entered[f"{group.group_name}/{device.type}"] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return entered
+
+
+def _listed(ranks: list[int]) -> str:
+    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+    return ", ".join(map(str, ranks[:_MOST_NAMED])) + more

@@ -1,0 +1,69 @@
+"""Which stored tensor fills which of a model's. The one user of transformers' private naming rules."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+
+from isograd.errors import IsogradError
+from isograd.models.weight_files import Stored
+from isograd.parallel.storage import names_by_tensor
+
+_ONCE_PERSISTENT = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")  # buffers that older releases saved
+_MOST_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Match:
+    tensors: dict[str, Tensor]  # by stored name. Tied weights that were stored twice appear twice
+    accounted: set[str]  # the stored names that are used, or known to be of no use
+
+
+def match_weights(model: nn.Module, contents: Mapping[str, Stored], source: str) -> Match:
+    """Refuses if any tensor of `model` has no stored one of its shape. `source` names the files."""
+    stored_as = defaultdict(list)
+    for stored_name, name in _renamed(model, contents).items():
+        stored_as[name].append(stored_name)
+    tensors, missing = {}, []
+    for tensor, names in names_by_tensor(model).items():
+        found = [stored for name in _with_ties(model, names) for stored in stored_as[name]]
+        if not found:
+            missing.append(names[0])
+        for name in found:
+            if (shape := contents[name].shape) != tensor.shape:
+                raise IsogradError(f"{source} has {name} as {list(shape)}, but the model needs {list(tensor.shape)}.")
+            if tensor.is_floating_point() and not contents[name].dtype.is_floating_point:
+                raise IsogradError(f"{source} has {name} as {contents[name].dtype}. Quantised weights cannot be used.")
+            tensors[name] = tensor
+    if missing:
+        raise IsogradError(f"{source} lacks {some_of(missing)}. They would be random.")
+    useless = [*_ONCE_PERSISTENT, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
+    return Match(tensors, {name for name in contents if name in tensors or any(re.search(p, name) for p in useless)})
+
+
+def some_of(names: Iterable[str]) -> str:
+    names = sorted(names)
+    return f"{len(names)} weight(s): {', '.join(names[:_MOST_NAMED])}{' and more' * (len(names) > _MOST_NAMED)}"
+
+
+def _renamed(model: nn.Module, stored_names: Iterable[str]) -> dict[str, str]:
+    """As `from_pretrained` reads them: older spellings, and the prefix that a model with a head adds."""
+    if not isinstance(model, PreTrainedModel):
+        return {name: name for name in stored_names}
+    own = dict.fromkeys(_with_ties(model, list(model.state_dict())), True)
+    renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
+    return {
+        name: name if name in own else rename_source_key(name, renamings, [], model.base_model_prefix, own)[0]
+        for name in stored_names
+    }
+
+
+def _with_ties(model: nn.Module, names: list[str]) -> list[str]:
+    """A pipeline stage may hold one end of a tie, of which only the other was stored."""
+    ties = getattr(model, "all_tied_weights_keys", {}).items()
+    return list(dict.fromkeys([*names, *(end for tie in ties if set(tie) & set(names) for end in tie)]))

@@ -1,0 +1,113 @@
+"""Read parts of the tensors in a transformers folder, never all of them at once."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
+from safetensors import safe_open
+from torch import Tensor
+
+from isograd.errors import IsogradError, one_line
+from isograd.parallel.storage import Box
+
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
+
+
+@dataclass(frozen=True)
+class Stored:
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Weights(Protocol):
+    @property
+    def contents(self) -> Mapping[str, Stored]: ...
+
+    def read(self, name: str, box: Box) -> Tensor: ...
+
+
+class WeightsInMemory:
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors = tensors
+        self.contents = {name: Stored(tuple(tensor.shape), tensor.dtype) for name, tensor in tensors.items()}
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return self._tensors[name][box]
+
+
+class WeightFiles:
+    def __init__(self, files: list[Path]) -> None:
+        self.contents: dict[str, Stored] = {}
+        self._holders: dict[str, Weights] = {}
+        for file in files:
+            try:
+                holder = _Safetensors(file) if file.suffix == ".safetensors" else _pickled(file)
+            except FileNotFoundError as error:
+                raise IsogradError(
+                    f"{file} is missing. If only rank 0 can see the model's files, set model.loading=stream."
+                ) from error
+            except Exception as error:  # safetensors, zip and pickle each raise their own kinds
+                raise IsogradError(f"{file} cannot be loaded: {one_line(error)}") from error
+            self.contents |= holder.contents
+            self._holders |= dict.fromkeys(holder.contents, holder)
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return self._holders[name].read(name, box)
+
+
+def find_weight_files(path: str) -> list[Path]:
+    """Of a folder, or of a Hub name, whose files are downloaded."""
+    for name in _FILE_NAMES:
+        if single := find_file(path, name):
+            return [single]
+        if index := find_file(path, f"{name}.index.json"):
+            try:
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+                raise IsogradError(f"{index} is no index of weight files: {error!r}.") from error
+            files = {shard: find_file(path, str(shard)) for shard in shards}
+            if missing := [shard for shard, file in files.items() if file is None]:
+                raise IsogradError(f"{path} lacks {missing[0]}, which its index lists.")
+            return [file for file in files.values() if file]
+    raise IsogradError(f"{path} has no weights: neither {' nor '.join(_FILE_NAMES)} is there.")
+
+
+def find_file(path: str, name: str) -> Path | None:
+    if Path(path).is_dir():
+        return file.absolute() if (file := Path(path, name)).is_file() else None
+    try:
+        return Path(hf_hub_download(path, name))
+    except EntryNotFoundError:
+        return None
+    except Exception as error:
+        raise IsogradError(f"{path} is not a folder, and the Hub does not give it: {one_line(error)}") from error
+
+
+class _Safetensors:
+    def __init__(self, file: Path) -> None:
+        # Not mapped: the pages of all shards would count against a job's memory limit.
+        self._file: Any = safe_open(file, "pt", backend="pread")
+        slices = {name: self._file.get_slice(name) for name in self._file.keys()}  # noqa: SIM118
+        self.contents = {name: Stored(tuple(s.get_shape()), _DTYPES[s.get_dtype()]) for name, s in slices.items()}
+
+    def read(self, name: str, box: Box) -> Tensor:
+        return self._file.get_slice(name)[box] if box else self._file.get_tensor(name)
+
+
+def _pickled(file: Path) -> Weights:
+    with file.open("rb") as stream:
+        mappable = stream.read(2) == b"PK"  # torch's format before 1.6 is not
+    return WeightsInMemory(torch.load(file, "cpu", weights_only=True, mmap=mappable))
+
+
+_DTYPES = {
+    "F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16,
+    "F8_E4M3": torch.float8_e4m3fn, "F8_E5M2": torch.float8_e5m2, "F8_E8M0": torch.float8_e8m0fnu,
+    "I64": torch.int64, "I32": torch.int32, "I16": torch.int16, "I8": torch.int8, "U8": torch.uint8,
+    "BOOL": torch.bool,
+}  # fmt: skip
