@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
-.PHONY: venv run test lint docs bench
+.PHONY: venv run test test-slurm lint docs bench
 
 venv: $(INSTALLED)
 
@@ -15,7 +15,10 @@ run: venv
 	$(BIN)/python train.py +experiment=clip_digits
 
 test: venv
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --ignore=tests/slurm
+
+test-slurm: venv
+	$(BIN)/python tests/slurm/sandbox.py $(BIN)/python -m pytest tests/slurm
 
 lint: venv
 	$(BIN)/ruff check .
@@ -30,3 +33,6 @@ bench: venv
 	$(BIN)/pip install -r requirements.txt -e '.[bench]'
 	$(BIN)/python benchmarks/softmax_loss.py
 	$(BIN)/python benchmarks/shared_data.py
+	$(BIN)/python benchmarks/checkpoints.py
+	$(BIN)/python benchmarks/resume_time.py
+	$(BIN)/python benchmarks/kills.py
