@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
+MMCV := mmcv-lite==2.2.0 mmengine==0.10.7 addict==2.4.0 termcolor==3.4.0 yapf==0.43.0
 
 .PHONY: venv run test test-slurm lint docs bench
 
@@ -8,7 +9,9 @@ venv: $(INSTALLED)
 
 $(INSTALLED): requirements.txt pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(BIN)/pip install -r requirements.txt -e '.[dev,sweep]'
+	$(BIN)/pip install -r requirements.txt -e '.[datasets,dev,lora,sweep]'
+	# Without its dependencies, as its GUI OpenCV would overwrite the headless one.
+	$(BIN)/pip install --no-deps $(MMCV)
 	touch $@
 
 run: venv

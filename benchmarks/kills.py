@@ -19,7 +19,7 @@ import psutil
 
 MOMENTS = ("save", "step", "start-up", "step", "save")
 VICTIMS = ("all", "launcher", "rank")
-STEPS_PER_KILL = 12  # more than one start can take, so that the run outlasts the kills
+STEPS_PER_KILL = 12  # at most; with half as many on average, the run outlasts the kills
 
 
 def start(run_dir: Path, steps: int) -> psutil.Popen:
@@ -33,6 +33,10 @@ def start(run_dir: Path, steps: int) -> psutil.Popen:
 def rows(run_dir: Path) -> list[dict[str, float]]:
     lines = (run_dir / "metrics.jsonl").read_text().splitlines()
     return [{name: value for name, value in json.loads(line).items() if name != "samples_per_s"} for line in lines]
+
+
+def steps_done(run_dir: Path) -> int:
+    return (run_dir / "metrics.jsonl").read_bytes().count(b"\n")
 
 
 def being_written(run_dir: Path) -> set[Path]:
@@ -54,10 +58,12 @@ def kill_once(run_dir: Path, steps: int, moment: str, victim: str, dice: random.
         time.sleep(dice.uniform(0, 1.5))
     else:
         wait_for(lambda: "samples/s" in log.read_text(), 0.02)
+        goal = steps_done(run_dir) + dice.randrange(STEPS_PER_KILL)
+        wait_for(lambda: steps_done(run_dir) >= goal, 0.02)
     family = job.children(recursive=True)
     ranks = [child for child in job.children() if "spawn_main" in " ".join(child.cmdline())]
     if moment == "step":
-        time.sleep(dice.uniform(0, 0.4))
+        time.sleep(dice.uniform(0, 0.1))
     if moment == "save":
         wait_for(lambda: being_written(run_dir) - earlier, 0.001)
         time.sleep(dice.uniform(0, 0.03))
@@ -85,7 +91,7 @@ def main() -> int:
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
-    dice, steps, cut_short = random.Random(args.seed), STEPS_PER_KILL * (args.kills + 3), 0
+    dice, steps, cut_short = random.Random(args.seed), STEPS_PER_KILL * (args.kills + 2), 0
     with tempfile.TemporaryDirectory() as folder:
         killed, unbroken = Path(folder, "killed"), Path(folder, "unbroken")
         for number in range(args.kills):

@@ -3,10 +3,9 @@ import os
 import pytest
 import torch
 
-from isograd.data import read_files
-from isograd.models.clip import build_clip
-from isograd.models.export import export_clip
-from tests.samples import make_config, table_overrides, write_pairs
+from tests.samples import build_task, write_pairs
+
+pytest_plugins = ["tests.encoders"]
 
 
 def pytest_runtest_setup(item):
@@ -22,9 +21,8 @@ def table(tmp_path_factory):
 @pytest.fixture(scope="session")
 def saved_clip(table, tmp_path_factory):
     """A folder such as `model.path` takes."""
-    config = make_config(*table_overrides(table), "seed=5")
     folder = tmp_path_factory.mktemp("models") / "clip"
-    export_clip(build_clip(config, read_files(config.data).train), folder, "float32")
+    build_task(table, "seed=5").export(folder)
     return folder
 
 

@@ -1,5 +1,6 @@
 """What the fork server imports once, for every rank of every test."""
 
+import peft  # noqa: F401
 import sklearn.datasets  # noqa: F401
 from transformers import CLIPImageProcessor, CLIPProcessor  # noqa: F401
 

@@ -12,6 +12,7 @@ from hydra.core.config_store import ConfigStore
 from isograd.commands.composing import conf_folder
 from isograd.config.building import build_config, schema_node
 from isograd.engine import training
+from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import this_process
 
 WORDS = ("red", "green", "blue", "small", "large", "cat", "dog", "boat", "tree", "near", "under", "a", "the")
@@ -69,6 +70,10 @@ def write_pairs(folder, count=45):
 def train(table, run_dir, options="", device="cpu"):
     config = make_config(*table_overrides(table), f"run_dir={run_dir}", *options.split())
     training.train(config, this_process(device))
+
+
+def build_task(table, *overrides, device="cpu"):
+    return ContrastiveTask(make_config(*table_overrides(table), *overrides), this_process(device))
 
 
 def losses(run_dir):

@@ -1,2 +1,2 @@
-# A CSV of image paths and captions, at data.path.
+# Your own files, at data.path: tables, shards, folders or datasets.
 _target_: isograd.data.read_files

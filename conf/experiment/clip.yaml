@@ -1,5 +1,5 @@
 # @package _global_
-# CLIP on your own table: set data.path, and model.path to fine-tune (with a lower optim.lr, such as 1e-5).
+# CLIP on your own data: set data.path, and model.path to fine-tune (with a lower optim.lr, such as 1e-5).
 optim:
   lr: 5e-4
   warmup_steps: 100

@@ -37,6 +37,21 @@ from tests.samples import make_config, table_overrides
         ("cluster.nodes=2", "would stay on this machine. Add cluster=slurm"),
         ("cluster.dry_run=true", "would stay on this machine"),
         ("cluster=slurm cluster.nproc=4 cluster.gpus_per_node=2", "too few for 4 ranks"),
+        ("model.vision_path=a/b", "and model.text_path go together"),
+        ("model.freeze=[vision]", "would keep random weights"),
+        ("model.path=a/b model.freeze=[vision,text]", "nothing to train"),
+        ("model.path=a/b model.freeze=[image]", "Use one of vision, text"),
+        ("model.lora.alpha=4", "no model.lora.rank"),
+        ("model.vision_path=a/b model.text_path=a/c model.lora.rank=2 model.lora.export=adapter", "base model"),
+        ("data=wordnet", "model.path must name a text encoder"),
+        ("model.prompts.anchor=x", "are for data.kind=text"),
+        ("loss.bias=-3", "Use loss=sigmoid"),
+        ("optim.groups=[{match:x,rate:1}]", "Each needs match, and may have lr and weight_decay"),
+        ("data=files data.mix=[{path:a.csv,weight:-1}]", "Each needs path and weight"),
+        ("data=files data.mix=[{path:a.csv,weight:1}]", "data.mix=a.csv does not exist"),
+        ("eval.templates=[cat]", "have {} for the class"),
+        ("data.transforms=[{type:Resize}] data.flip=true", "no data.flip"),
+        ("checkpoint.allow_changes=[optim.rate]", "which is no key"),
         ("run_dir=''", "run_dir is empty"),
     ],
 )
@@ -53,9 +68,9 @@ def test_shards_must_divide_the_ranks_and_default_to_a_node():
 
 
 @pytest.mark.parametrize("optim", ["adamw", "sgd", "muon"])
-@pytest.mark.parametrize("experiment", ["clip", "clip_digits", "clip_fashion"])
+@pytest.mark.parametrize("experiment", ["clip", "clip_digits", "clip_fashion", "siglip", "embed", "embed_wordnet"])
 def test_every_optimiser_composes_with_every_experiment(table, experiment, optim):
-    config = make_config(f"+experiment={experiment}", f"optim={optim}", f"data.path={table}")
+    config = make_config(f"+experiment={experiment}", f"optim={optim}", f"data.path={table}", "model.path=a/b")
     assert config.optim._target_.lower().endswith(f".{optim}")
     assert config.optim.momentum is None
     with pytest.raises(dataclasses.FrozenInstanceError):

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from isograd.config.schema import DataConfig
-from isograd.data import read_digits, read_fashion_mnist
+from isograd.data import read_digits, read_fashion_mnist, wordnet
 from isograd.data.fashion_mnist import DEBIAN_FOLDER
 from isograd.errors import IsogradError
 
@@ -25,6 +25,16 @@ def test_fashion_mnist_is_found_where_debian_puts_it(require_package):
     train, test = read_fashion_mnist(DataConfig())
     assert (len(train), len(test), train.image(0).shape) == (60000, 10000, (28, 28))
     assert train.caption(0) == "a photo of an ankle boot"
+
+
+def test_wordnet_gives_definitions_without_examples_and_trains_on_nothing_held_out(require_package):
+    require_package(wordnet.DEBIAN_FOLDER.is_dir(), "wordnet-base")
+    splits = wordnet.read_wordnet(DataConfig())
+    train, held_out = ([(part.anchor(n), part.positive(n)) for n in range(len(part))] for part in splits)
+    assert (len(held_out), len(train) > 110_000) == (2000, True)
+    assert ("an entity that has physical existence", "physical entity") in train
+    assert not any('"' in definition or "(" in word for definition, word in train)
+    assert {text for pair in train for text in pair}.isdisjoint(text for pair in held_out for text in pair)
 
 
 @pytest.fixture

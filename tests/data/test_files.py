@@ -5,9 +5,8 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from isograd.config.schema import ColumnsConfig
-from isograd.data import decoding
-from isograd.data.files import PairTable
+from isograd.config.schema import DataConfig
+from isograd.data import BadSample, decoding, read_files
 from isograd.errors import IsogradError
 
 CLEAN = 'image,text\na.png,NA\nb.png,"café, ""007"""\na.png,"two\nlines"\n'
@@ -21,7 +20,7 @@ def open_table(tmp_path):
 
     def open_(content):
         (tmp_path / "pairs.csv").write_bytes(content if isinstance(content, bytes) else content.encode())
-        return PairTable(tmp_path / "pairs.csv", ColumnsConfig())
+        return read_files(DataConfig(path=str(tmp_path / "pairs.csv"))).train
 
     return open_
 
@@ -33,6 +32,7 @@ SAVED_AS = {
     "semicolons": "sep=;\n" + CLEAN.replace("g,", "g;").replace("e,", "e;"),
     "tabs": CLEAN.replace("g,", "g\t").replace("e,", "e\t"),
     "header case and spaces": CLEAN.replace("image,text", ' Image , "TEXT"'),
+    "open_clip's columns": CLEAN.replace("image,text", "filepath,title"),
     "title rows": "My pairs, 2026\n\n" + CLEAN,
     "empty rows": CLEAN.replace("NA\n", "NA\n\n,\n") + "\n\n",
     "trailing commas": CLEAN.replace("text\n", "text,,\n").replace("NA\n", "NA,,\n"),
@@ -43,18 +43,17 @@ SAVED_AS = {
 @pytest.mark.parametrize("form", SAVED_AS)
 def test_a_table_as_people_save_it_reads_like_the_clean_one(open_table, form):
     table = open_table(SAVED_AS[form])
-    assert [(table.image_name(n), table.caption(n)) for n in range(len(table))] == PAIRS
+    assert [(table.image_name(n)[-5:], table.caption(n)) for n in range(len(table))] == PAIRS
 
 
 @pytest.mark.parametrize(
     ("content", "message"),
     [
         ("", "is empty"),
-        ("image,text\n", "has a header but no rows"),
+        ("image,text\n", "holds no samples"),
         ("image,caption\na.png,x\n", "are: image, caption. Set data.columns.text=caption."),
         ("image,text,Text\na.png,x,y\n", 'line 1 has two columns named "text"'),
-        (CLEAN + "a.png,\n", "line 6 has no caption"),
-        (CLEAN + "c.png,x\n", "line 6: the image c.png does not exist"),
+        ("image,label,caption\na.png,cat,x\n", "data.columns.text=caption, or null"),
         (CLEAN + "a.png,red, square\n", "line 6 has 3 cells, but the header has 2"),
         (CLEAN + 'a.png,"never closed\nb.png,x\n', "line 6: unexpected end of data"),
         (CLEAN.encode() + b"a.png,\xff\n", "line 6 is not valid utf-8"),
@@ -72,7 +71,7 @@ def test_a_bad_table_gets_a_message_with_its_cause(open_table, content, message)
 def test_images_look_as_they_do_in_a_viewer(tmp_path):
     def decoded(image, name, **options):
         image.save(tmp_path / name, **options)
-        return decoding.decode_image(tmp_path / name)
+        return decoding.decode_image((tmp_path / name).read_bytes())
 
     red = PIL.Image.new("RGB", (16, 8), (200, 0, 0))
     turned = PIL.Image.Exif()
@@ -95,12 +94,13 @@ def test_a_bad_image_is_named_with_its_line(open_table, tmp_path, monkeypatch, s
     PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), dtype=np.uint8)).save(file)
     table = open_table(f"{CLEAN}{file.name},x\n")
     assert table.image(3).shape == (64, 64, 3)
+    assert table.origin(3) == (str(tmp_path / "pairs.csv"), 6)
     whole = file.read_bytes()
     for content, reason in [(whole[: len(whole) // 2], "damaged or cut short"), (b"<html>", "not an image")]:
         file.write_bytes(content)
-        with pytest.raises(IsogradError, match=rf"pairs\.csv, line 6: .*{file.name} .*{reason}"):
+        with pytest.raises(BadSample, match=f"{file.name} .*{reason}"):
             table.image(3)
     file.write_bytes(whole)
     monkeypatch.setattr(decoding, "MAX_PIXELS", 1000)
-    with pytest.raises(IsogradError, match="is 64 x 64, over the limit"):
+    with pytest.raises(BadSample, match="is 64 x 64, over the limit"):
         table.image(3)

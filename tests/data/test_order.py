@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from isograd.data.order import Order, share_of
+from isograd.data.shuffling import Shuffle
 from isograd.errors import ConfigError
 
 
@@ -38,12 +39,12 @@ def test_every_sample_is_equally_likely_in_every_place():
 
 def test_a_late_step_of_a_huge_dataset_needs_little_memory():
     tracemalloc.start()
-    samples = Order(10**13, 1000, 0).samples(10**11)
+    samples = Order(10**13 + 10**11, 1000, 0, block=64).samples(10**11)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert peak < 200_000
+    assert peak < 400_000
     assert len(set(samples.tolist())) == 1000
-    assert np.histogram(samples, 4, (0, 10**13))[0].min() > 200
+    assert np.histogram(samples, 4, (0, 10**13 + 10**11))[0].min() > 200
 
 
 @pytest.mark.parametrize("world_size", [1, 2, 3, 4, 20])
@@ -57,3 +58,27 @@ def test_shares_are_the_batch_in_order_and_nearly_equal(world_size):
 def test_a_batch_larger_than_the_data_is_refused():
     with pytest.raises(ConfigError, match="batch_size=11 is more than the 10 training samples"):
         Order(10, 11, 0)
+
+
+@pytest.mark.parametrize(("size", "batch_size"), [(4096 * 8, 64), (100_003, 100), (70_007, 1500)])
+def test_a_large_sorted_source_is_read_in_runs_yet_mixed_in_every_batch(size, batch_size):
+    order = Order(size, batch_size, 0, block=8)
+    batches = np.array(epoch_of(order, 1)).reshape(-1, batch_size)
+    whole = Shuffle(size, 8, batch_size, (0, "order", 1)).at(np.arange(size))
+    assert np.array_equal(np.sort(whole), np.arange(size))
+    assert np.array_equal(whole[: batches.size], batches.ravel())
+    assert min(len(set(batch * 10 // size)) for batch in batches) >= 9  # of ten classes, stored one after another
+    assert epoch_of(order, 0)[:batch_size] != batches[0].tolist()
+    if size > 4096 * 16:
+        first_rank = batches[: len(batches) // 4, : batch_size // 2].ravel()
+        assert np.isin(first_rank + 1, first_rank).mean() > 0.5  # a full shuffle would give an eighth
+
+
+def test_a_mixture_keeps_its_weights_and_takes_each_source_through_whole_epochs():
+    order = Order(135, 10, 0, shares=[(100, 1), (30, 2.5), (5, 0.05)])
+    samples, epochs = (np.concatenate(part) for part in zip(*map(order.draw, range(1, 72)), strict=True))
+    assert np.bincount(np.digitize(samples, [100, 130])).tolist() == [200, 500, 10]
+    assert sorted(samples[epochs == 1].tolist()) == list(range(135))
+    assert all(6 <= ((order.samples(step) - 100) // 30 == 0).sum() <= 8 for step in (1, 2, 10**9))
+    with pytest.raises(ConfigError, match="has 5 samples, but its weight asks 9"):
+        Order(105, 10, 0, shares=[(100, 1), (5, 9)])

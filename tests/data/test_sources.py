@@ -19,3 +19,8 @@ def read_with_prompts(config, prompts):
 def test_classes_that_would_give_a_meaningless_score_are_refused_at_start(prompts, message):
     with pytest.raises(IsogradError, match=message):
         open_splits(DataConfig(f"{__name__}.read_with_prompts", {"prompts": prompts}))
+
+
+def test_a_reader_of_the_wrong_kind_is_refused():
+    with pytest.raises(IsogradError, match="must be a TextPairSource"):
+        open_splits(DataConfig("isograd.data.read_digits", kind="text"))

@@ -67,14 +67,14 @@ def test_a_failing_rank_stops_all_and_its_traceback_is_shown(tmp_path):
 
 
 @pytest.mark.parametrize("launcher", ["local", "torchrun"])
-def test_a_bad_image_in_a_worker_is_one_message_with_its_line(table, tmp_path, launcher):
+def test_too_many_bad_images_in_a_worker_are_one_message_with_a_line(table, tmp_path, launcher):
     (tmp_path / "images").symlink_to(table.parent / "images")
     (tmp_path / "bad.png").write_text("not a picture")
-    (tmp_path / "pairs.csv").write_text(table.read_text() + "bad.png,a caption\n")
-    options = ["data.workers=1", "train.batch_size=46", "run_dir=run", "cluster.device=cpu"]
+    (tmp_path / "pairs.csv").write_text(table.read_text() + "bad.png,a caption\n" * 11)
+    options = ["data.workers=1", "train.batch_size=56", "run_dir=run", "cluster.device=cpu"]
     status, output = run([*two_ranks(launcher), *table_overrides("pairs.csv"), *options], tmp_path)
     assert status == 1
-    assert output.count("pairs.csv, line 47") == 1, output
+    assert output.count("11 of the 56 samples read are bad") == 1, output
     assert launcher == "torchrun" or "Traceback" not in output  # torchrun adds its own
     assert read_result(tmp_path / "run")["status"] == "failed"
 

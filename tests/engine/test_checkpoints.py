@@ -116,9 +116,7 @@ def test_a_full_disk_stops_every_rank_and_costs_no_checkpoint(table, run_dir, ba
 
 def test_the_newest_and_the_best_stay_across_a_resume(table, tmp_path, monkeypatch):
     scores, steps = {1: 0.2, 2: 0.1, 3: 0.9, 4: 0.5, 5: 0.9}, [4]
-    monkeypatch.setattr(
-        ContrastiveTask, "evaluate", lambda self: {"image_to_text_recall_at_1": scores.get(steps[-1], 0)}
-    )
+    monkeypatch.setattr(ContrastiveTask, "evaluate", lambda *_: {"image_to_text_recall_at_1": scores.get(steps[-1], 0)})
     options = f"{OPTIONS} data.eval_path={table} eval.every=1 checkpoint.best=eval/image_to_text_recall_at_1"
     with in_each_step(lambda step, batch: steps.append(step)):
         train(table, tmp_path / "run", f"{options} train.steps=4")
@@ -136,6 +134,8 @@ def test_the_best_by_loss_is_the_lowest(table, tmp_path):
     best = min(read_metrics(tmp_path), key=lambda row: row["loss"])["step"]
     assert best < 6
     assert names(tmp_path) == [f"0{best}", "06"]
+    train(table, tmp_path, "optim.lr=0 train.steps=7 checkpoint.keep=1")
+    assert names(tmp_path) == [f"0{best}", "07"]
 
 
 def test_a_checkpoint_holds_its_own_step_though_training_has_moved_on(table, finished, tmp_path, monkeypatch):

@@ -13,6 +13,8 @@ from isograd import comm
 from isograd.commands.export import export
 from isograd.engine import training
 from isograd.errors import IsogradError
+from isograd.launch import signals
+from isograd.tasks.contrastive.encoders import Encoders
 from tests.interrupting import in_each_step, train_until
 from tests.ranks import run_ranks, this_process
 from tests.samples import exported_bytes, losses, make_config, read_metrics, read_result, train
@@ -76,6 +78,29 @@ def test_a_resume_in_the_same_layout_is_bit_identical(table, tmp_path, world_siz
     assert steps_in_event_files(tmp_path / "broken", "samples/best_captions") == [4, 8]
 
 
+def stop_in_an_evaluation(table, run_dir, options):
+    embed, calls = Encoders.embed, []
+
+    def embed_and_signal(self, batch):
+        calls.append(batch)
+        if comm.rank() == 1:
+            signal.raise_signal(signal.SIGTERM)
+        return embed(self, batch)
+
+    signals.handle_signals()
+    Encoders.embed = embed_and_signal
+    with pytest.raises(signals.Stopped, match="after step 2, which is saved"):
+        train(table, run_dir, options)
+    return len(calls)
+
+
+def test_a_signal_in_an_evaluation_does_not_wait_for_its_end(table, tmp_path):
+    options = f"train.steps=3 eval.every=2 data.eval_path={table} parallelism=fsdp"
+    assert run_ranks(2, stop_in_an_evaluation, table, tmp_path, options) == [1, 1]  # of four batches
+    train(table, tmp_path, options)
+    assert [row.get("eval/samples") for row in read_metrics(tmp_path)] == [None, 45, 45]
+
+
 def images_seen(last_step, table, run_dir, options):
     seen = {}
 
@@ -129,6 +154,7 @@ def test_a_changed_experiment_is_refused_and_changes_nothing_unless_it_is_allowe
             "model.arch.embed_dim=8 checkpoint.allow_changes=[model]",
             "embed_dim: 64 -> 8\nChoose a new run_dir.$",
         ),
+        (table, "checkpoint.init_from=/other", "checkpoint.init_from: null"),
         (table, "train.steps=2", "is at step 3, past the 2 steps"),
         (edited, "", "data: its content has changed"),
         (repainted, "", "data: its content has changed"),

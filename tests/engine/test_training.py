@@ -8,16 +8,14 @@ from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from isograd.config.schema import OptimConfig
-from isograd.data import read_files
 from isograd.data.order import Order
 from isograd.engine import training
 from isograd.engine.optimizer import learning_rate, optimizer_factory
 from isograd.errors import ConfigError, IsogradError
-from isograd.models.clip import build_clip, build_transform
 from isograd.parallel.data_parallel import build_mesh
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import run_ranks, this_process
-from tests.samples import make_config, read_metrics, read_result, table_overrides, train
+from tests.samples import build_task, read_metrics, read_result, train
 
 SGD = "optim=sgd optim.lr=0.02 optim.schedule=constant train.steps=20 data.min_crop_area=0.5 data.flip=true"
 
@@ -25,21 +23,27 @@ SGD = "optim=sgd optim.lr=0.02 optim.schedule=constant train.steps=20 data.min_c
 @pytest.fixture(scope="module")
 def plain_run(table):
     """Twenty steps, over six epochs, of transformers' own loss in a bare loop."""
-    config = make_config(*table_overrides(table), *SGD.split())
-    source = read_files(config.data).train
-    clip, order = build_clip(config, source), Order(45, 13, seed=0)
-    augment, optimizer = build_transform(clip, config).images, torch.optim.SGD(clip.model.parameters(), 0.02)
+    task = build_task(table, *SGD.split())  # for the initial weights, the processors and the augmentation
+    source, model, blueprint, order = (
+        task.splits.train,
+        task.model,
+        task.encoders.assembly.blueprint,
+        Order(45, 13, seed=0),
+    )
+    augment, optimizer = task.encoders.transform.images, torch.optim.SGD(model.parameters(), 0.02)
     curve = []
     for step in range(1, 21):
         samples = order.samples(step)
-        pixels = clip.image_processor(torch.from_numpy(augment(source, samples, (step - 1) // 3)), return_tensors="pt")
-        tokens = clip.tokenizer([source.caption(n) for n in samples.tolist()], padding=True, return_tensors="pt")
-        loss = clip.model(**tokens, **pixels, return_loss=True).loss
+        pixels = blueprint.image_processor(
+            [augment(source.image(n), n, (step - 1) // 3) for n in samples.tolist()], return_tensors="pt"
+        )
+        tokens = blueprint.tokenizer([source.caption(n) for n in samples.tolist()], padding=True, return_tensors="pt")
+        loss = model(**tokens, **pixels, return_loss=True).loss
         optimizer.zero_grad()
         loss.backward()
-        curve.append((loss.item(), torch.nn.utils.clip_grad_norm_(clip.model.parameters(), 1.0).item()))
+        curve.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0).item()))
         optimizer.step()
-    return curve, clip.model.state_dict()
+    return curve, model.state_dict()
 
 
 @pytest.mark.parametrize(

@@ -7,15 +7,11 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer, CLIPModel
 
-from isograd.data import read_files
 from isograd.engine.verification import judge
 from isograd.errors import ConfigError
 from isograd.launch.process import Process
-from isograd.models.clip import build_clip, build_transform
-from isograd.models.export import export_clip
 from isograd.models.tokenizer import learn_tokenizer
-from isograd.tasks.contrastive.task import ContrastiveTask
-from tests.samples import make_config, table_overrides
+from tests.samples import build_task, make_config, table_overrides
 
 
 @pytest.fixture
@@ -24,9 +20,7 @@ def folder(saved_clip, tmp_path):
 
 
 def load(table, folder, *overrides):
-    config = make_config(*table_overrides(table), f"model.path={folder}", *overrides)
-    clip = build_clip(config, read_files(config.data).train)
-    return clip, build_transform(clip, config)
+    return build_task(table, f"model.path={folder}", *overrides)
 
 
 def edit_json(file, change):
@@ -46,9 +40,9 @@ def test_the_same_captions_always_give_the_same_tokenizer():
 
 
 def test_a_folder_saved_in_bfloat16_trains_in_float32_with_the_given_dropout(table, folder, tmp_path):
-    export_clip(load(table, folder)[0], tmp_path / "half", "bfloat16")
+    load(table, folder, "model.dtype=bfloat16").export(tmp_path / "half")
     assert CLIPModel.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
-    model = load(table, tmp_path / "half", "model.dropout=0.25")[0].model
+    model = load(table, tmp_path / "half", "model.dropout=0.25").model
     saved = load_file(folder / "model.safetensors")
     torch.testing.assert_close(model.state_dict(), {name: weight.bfloat16().float() for name, weight in saved.items()})
     assert model.training
@@ -84,7 +78,7 @@ def narrow_a_weight(folder):
 def test_a_folder_that_would_train_wrongly_is_refused(table, folder, damage, message):
     damage(folder)
     with pytest.raises(ConfigError, match=message):
-        ContrastiveTask(make_config(*table_overrides(table), f"model.path={folder}"), Process())
+        load(table, folder)
 
 
 @pytest.mark.parametrize("pooled_in_padding", [False, True])
@@ -98,7 +92,7 @@ def test_padding_is_trimmed_only_where_the_model_ignores_it(table, folder, poole
         model = CLIPModel.from_pretrained(folder)
         model.config.text_config.vocab_size = len(tokenizer)
         CLIPModel(model.config).save_pretrained(folder)
-    rows = load(table, folder)[1].captions(["a cat"], torch.zeros(1).long().numpy(), merge_repeats=True)
+    rows = load(table, folder).encoders.transform.captions(["a cat"], torch.zeros(1).long().numpy(), merge_repeats=True)
     assert rows.inputs["input_ids"].shape[1] == (32 if pooled_in_padding else 4)
     assert judge(
         make_config(*table_overrides(table), f"model.path={folder}", "train.micro_batch_size=3"), Process()

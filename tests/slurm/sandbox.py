@@ -2,7 +2,7 @@
 
 It needs root, and Debian's munge, slurmctld, slurmd and slurm-client. `node1` and `node2` each claim 4 CPUs and
 2 GPUs, and enforce nothing. They have their own host names but share the loopback network, so a wrong master
-address still connects: tests must assert it. Jobs of the partition `urgent` pre-empt those of `main`. Everything ends
+address still connects: tests must assert it. Jobs of the partition `urgent` pre-empt the others. Everything ends
 with the command.
 """
 
@@ -58,6 +58,7 @@ def slurm_conf(folder):
     for node, port in zip(NODES, ports, strict=True):
         lines.append(f"NodeName={node} NodeAddr=127.0.0.1 Port={port} CPUs=4 RealMemory=16000 Gres=gpu:2 Features=fast")
     lines.append("PartitionName=main Nodes=ALL Default=YES PriorityTier=1 GraceTime=30")
+    lines.append("PartitionName=graceless Nodes=ALL PriorityTier=1 PreemptMode=CANCEL")
     lines.append("PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF")
     return "\n".join([*lines, ""])
 

@@ -96,13 +96,14 @@ def test_pre_empted_jobs_come_back_and_finish_with_the_unbroken_curve(cwd, unbro
     with started([*TRAIN, *SLOW, "cluster=slurm", "cluster.nodes=2", "run_dir=waited"], cwd) as submitter:
         array = submit(cwd, "-m", "data.workers=0,1", "run_dir=array")
         plain = sbatch(cwd, "-n1")
-        await_training(cwd, runs=4)
+        graceless = sbatch(cwd, "-n1 --partition=graceless", "run_dir=graceless")
+        await_training(cwd, runs=5)
         slurm("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--wrap=true", cwd=cwd)
         await_empty_queue()
         assert submitter.wait(60) == 0, output_in(cwd)
-    assert states(array) + states(plain) == [("COMPLETED", "1")] * 3
+    assert states(array) + states(plain) + states(graceless) == [("COMPLETED", "1")] * 4
     (by_job_id,) = cwd.glob(f"outputs/job-{plain}/*")
-    for run_dir in (cwd / "waited", cwd / "array/0", cwd / "array/1", by_job_id):
+    for run_dir in (cwd / "waited", cwd / "array/0", cwd / "array/1", by_job_id, cwd / "graceless"):
         assert_came_back(run_dir, unbroken)
 
 

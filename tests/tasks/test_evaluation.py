@@ -1,6 +1,9 @@
+import math
+
 import PIL.Image
 import pytest
 import torch
+from sklearn.linear_model import LogisticRegression
 from transformers import AutoModel, AutoProcessor
 
 from isograd.data import read_digits, read_files
@@ -44,31 +47,45 @@ def test_recall_counts_each_sample_once_and_equals_a_plain_ranking(table, saved_
         ]
         for top in (1, 5, 10):
             expected[f"{name}_recall_at_{top}"] = sum(bool({*ranking[:top]} & {*pairs}) for ranking in rankings) / 47
-    assert run_ranks(world_size, evaluate, *overrides) == [expected] * world_size
+        places = [[place for place, pair in enumerate(ranking, 1) if pair in pairs] for ranking in rankings]
+        expected[f"{name}_mrr"] = sum(1 / own[0] for own in places) / 47
+        expected[f"{name}_ndcg_at_10"] = sum(gain(own) / gain(range(1, len(own) + 1)) for own in places) / 47
+    assert run_ranks(world_size, evaluate, *overrides) == [pytest.approx(expected, abs=1e-9)] * world_size
 
 
-def read_digits_with_two_prompts(config):
-    splits = read_digits(config)
-    splits.eval.class_prompts = [[prompt, f"{prompt} digit"] for (prompt,) in splits.eval.class_prompts]
-    return splits
+def gain(places):
+    return sum(1 / math.log2(place + 1) for place in places if place <= 10)
 
 
 def train_digits(run_dir):
     overrides = ["+experiment=clip_digits", "train.steps=25", "parallelism=fsdp", f"run_dir={run_dir}"]
-    train(make_config(*overrides, f"data._target_={__name__}.read_digits_with_two_prompts"), this_process())
+    overrides += ["eval.templates=['a handwritten {}','{} handwritten']", "eval.linear_probe=2000"]
+    train(make_config(*overrides), this_process())
 
 
-def test_zero_shot_accuracy_is_that_of_the_exported_model(tmp_path):
+def test_zero_shot_and_probe_accuracy_are_those_of_the_exported_model(tmp_path):
     run_ranks(2, train_digits, tmp_path)
-    source = read_digits_with_two_prompts(make_config("+experiment=clip_digits").data).eval
-    images, texts = embed_plainly(tmp_path / "export", source, [p for prompts in source.class_prompts for p in prompts])
+    metrics, splits = read_result(tmp_path)["metrics"], read_digits(make_config("+experiment=clip_digits").data)
+    prompts = [
+        prompt for name in splits.eval.class_names for prompt in (f"a handwritten {name}", f"{name} handwritten")
+    ]
+    (known, _), (images, texts) = (embed_plainly(tmp_path / "export", source, prompts) for source in splits)
+    known_labels, labels = ([source.label(n) for n in range(len(source))] for source in splits)
     classes = torch.nn.functional.normalize(texts.view(10, -1, texts.shape[1]).mean(dim=1))
-    right = sum(guess == source.label(n) for n, guess in enumerate((images @ classes.T).argmax(dim=1).tolist()))
-    assert read_result(tmp_path)["metrics"]["eval/zero_shot_top1"] == right / 360 > 0.3
+    right = (images @ classes.T).argmax(dim=1) == torch.tensor(labels)
+    assert metrics["eval/zero_shot_top1"] == int(right.sum()) / 360 > 0.3
+    mean, deviation = known.mean(dim=0), known.std(dim=0)
+    probe = LogisticRegression(max_iter=1000).fit((known - mean) / deviation, known_labels)
+    assert metrics["eval/linear_probe_top1"] == pytest.approx(
+        probe.score((images - mean) / deviation, labels), abs=0.01
+    )
+    assert metrics["eval/linear_probe_top1"] > metrics["eval/zero_shot_top1"] + 0.03
 
 
 def test_a_collapsed_or_broken_model_scores_nothing(monkeypatch):
     monkeypatch.setattr(scores, "_SIMILARITIES_AT_ONCE", 8)
     answers = [[0], [1], [2], [3], [0]]
-    assert scores.places_of_answers(torch.ones(5, 2), torch.ones(4, 2), answers).tolist() == [3] * 5
-    assert scores.places_of_answers(torch.full((5, 2), torch.nan), torch.ones(4, 2), answers).min() > 10
+    collapsed = scores.rank_answers(torch.ones(5, 2), torch.ones(4, 2), answers)
+    assert (collapsed.places.tolist(), collapsed.ndcg.tolist()) == ([3] * 5, pytest.approx([gain([4])] * 5))
+    broken = scores.rank_answers(torch.full((5, 2), torch.nan), torch.ones(4, 2), answers)
+    assert (broken.places.min() > 10, broken.ndcg.max()) == (True, 0)

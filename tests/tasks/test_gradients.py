@@ -10,9 +10,9 @@ from isograd.data.randomness import derive_key
 from isograd.engine.comparison import compare_gradients
 from isograd.engine.verification import judge
 from isograd.parallel.data_parallel import whole
-from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import run_ranks, this_process
-from tests.samples import make_config, table_overrides
+from tests.samples import build_task, make_config, table_overrides
+from tests.tasks.in_ranks import passes_of
 
 HSDP = "parallelism=hsdp parallelism.shard_size=2"
 LAYOUTS = [(n, f"parallelism={kind}") for n in (1, 2, 3, 4) for kind in ("ddp", "fsdp")] + [(4, HSDP)]
@@ -60,24 +60,6 @@ def gradient_of(task):
     for parameter in task.named_parameters().values():
         parameter.grad = None
     return gradient
-
-
-def passes_of(task, steps=1):
-    """Run steps, and list each tower's forward passes as (with a graph, input shape, output)."""
-    passes = {"image": [], "text": []}
-    for name, tower in (("image", task.image_tower), ("text", task.text_tower)):
-
-        def note(module, args, kwargs, output, seen=passes[name]):
-            seen.append((torch.is_grad_enabled(), tuple(next(iter(kwargs.values())).shape), output.detach().clone()))
-
-        tower.parallel.module.register_forward_hook(note, with_kwargs=True)
-    for step, batch in enumerate(task.batches(range(1, steps + 1)), 1):
-        task.accumulate_gradient(batch, step)
-    return passes
-
-
-def build_task(table, *overrides, device="cpu"):
-    return ContrastiveTask(make_config(*table_overrides(table), *overrides), this_process(device))
 
 
 def check_replays(table, options, device="cpu"):

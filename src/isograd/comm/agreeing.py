@@ -1,6 +1,8 @@
 """Do something that may fail on one rank, so that every rank goes on or every rank raises."""
 
-from collections.abc import Callable
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
 from torch.distributed import ProcessGroup
@@ -27,6 +29,22 @@ def on_all_ranks(action: Callable[[], T], group: ProcessGroup | None = None) -> 
         if failure is not None:
             raise IsogradError(f"Rank {number} failed.\n{failure}") if isinstance(failure, str) else failure
     return [cast(T, result) for result, _ in outcomes]
+
+
+@contextlib.contextmanager
+def outlasting_timeouts() -> Iterator[None]:
+    """All ranks leave together, however long the slowest takes. Collective, so the body must not be."""
+    done = threading.Event()
+
+    def keep_asking() -> None:
+        with contextlib.suppress(RuntimeError):  # a rank has died, and the next collective will say so
+            while not all(gather_objects(done.is_set())):
+                done.wait(1)
+
+    (asker := threading.Thread(target=keep_asking, daemon=True)).start()
+    yield
+    done.set()
+    asker.join()
 
 
 def on_main(action: Callable[[], T], group: ProcessGroup | None = None) -> T:

@@ -1,6 +1,7 @@
 """The edge where Hydra composes a config, once. Below it, code sees frozen dataclasses."""
 
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -23,6 +24,7 @@ from isograd.errors import ConfigError, IsogradError
 _FOLDER_OPTIONS = ("--config-dir", "-cd", "--config-path", "-cp")
 _VALUE_OPTIONS = (*_FOLDER_OPTIONS, "--config-name", "-cn", "--cfg", "-c", "--package", "-p", "--info", "-i")
 _OPEN_GROUPS = [{group: None} for group in ("cluster", "parallelism", "model", "data", "loss", "optim")]
+_DATA_PATH = re.compile(r"\+*data\.(eval_)?path=")
 _LAUNCHER = "hydra_plugins.isograd_launcher.BatchLauncher"
 # Hydra must leave the run folder to us. Given here and not in conf/, these also hold when a stored config is rerun.
 _HYDRA_SETTINGS = (
@@ -138,7 +140,7 @@ def _sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str], lis
     for word in words:
         name, has_value, value = word.partition("=")
         if not word.startswith("-"):
-            overrides.append(word)
+            overrides.append(_with_braces_quoted(word))
         elif name in _VALUE_OPTIONS and (value := value if has_value else next(words, "")):
             if name in _FOLDER_OPTIONS:  # Hydra would look for a relative --config-path inside this package
                 folders.append(Path(value).expanduser().absolute())
@@ -146,4 +148,18 @@ def _sort_arguments(arguments: Sequence[str]) -> tuple[list[str], list[str], lis
             options += [name, value]
         else:
             options.append(word)
+    paths = [re.sub(r"\d+", "0", override) if _DATA_PATH.match(override) else None for override in overrides]
+    for number in range(1, len(overrides)):
+        if paths[number] and paths[number] == paths[number - 1] and overrides[number] != overrides[number - 1]:
+            raise IsogradError(
+                f"{overrides[number - 1]} is followed by {overrides[number]}, and only the last would count. "
+                "If the shell has expanded a brace range, put it in quotes."
+            )
     return overrides, options, folders
+
+
+def _with_braces_quoted(override: str) -> str:
+    """Hydra would take a brace range for a mapping."""
+    key, _, value = override.partition("=")
+    is_range = _DATA_PATH.match(override) and "{" in value and not re.search(r"""['"]|\$\{""", value)
+    return f"{key}='{value}'" if is_range else override

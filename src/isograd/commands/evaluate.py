@@ -2,19 +2,21 @@
 
 import argparse
 from collections.abc import Sequence
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from isograd.commands.composing import compose_and_call
 from isograd.commands.ranks import run_on_ranks
+from isograd.config.building import from_stored
 from isograd.config.schema import FILES_READER, Config
 from isograd.engine.checkpoints.locating import first_manifest, is_export, locate_model
 from isograd.engine.run_folder import RunFolder
 from isograd.engine.runs import read_config
 from isograd.errors import IsogradError
 
-_OUR_READERS = (FILES_READER, "isograd.data.read_digits", "isograd.data.read_fashion_mnist")
+_OUR_READERS = [f"isograd.data.read_{name}" for name in ("files", "digits", "fashion_mnist", "wordnet")]
 
 
 def evaluate(arguments: Sequence[str]) -> None:
@@ -27,7 +29,7 @@ def evaluate(arguments: Sequence[str]) -> None:
     parser.add_argument("folder", type=Path, help="a run, one checkpoint or an export")
     parser.add_argument("--step", help="a number, or best (default: the newest)")
     args, overrides = parser.parse_known_args(arguments)
-    candidates = locate_model(args.folder.expanduser().absolute(), args.step)
+    candidates = locate_model(folder := args.folder.expanduser().absolute(), args.step)
     stored = _stored_config(candidates)
     given = {override.lstrip("+").partition("=")[0] for override in overrides}
     data = dict(stored.get("data", {}))
@@ -40,21 +42,28 @@ def evaluate(arguments: Sequence[str]) -> None:
         if reader == FILES_READER and not (data.get("eval_path") or "data.eval_path" in given):
             raise IsogradError(f"{args.folder} names no evaluation data. Add data.eval_path=FILE.")
     elif "data._target_" not in given:
-        data = {"max_length": data.get("max_length")}  # another dataset takes none of this one's paths
+        data = {
+            key: data[key] for key in ("kind", "max_length") if key in data
+        }  # another dataset takes none of this one's paths
     # The layout was the trainer's, and the model comes from the folder.
-    base: dict[str, Any] = {key: stored[key] for key in ("seed", "train", "loss") if key in stored}
+    base: dict[str, Any] = {key: stored[key] for key in ("seed", "train", "eval") if key in stored}
+    if (candidates[0] / "modules.json").is_file():
+        data["kind"] = "text"
+    if not is_export(candidates[0]):
+        model = from_stored(stored).model
+        base["model"] = {"lora": asdict(replace(model.lora, export="merged")), "freeze": model.freeze}
     base |= {"data": data, "checkpoint": {"init_from": str(candidates[0])}}
-    compose_and_call(partial(_evaluate, candidates), overrides, base, needs_training_data=False)
+    compose_and_call(partial(_evaluate, folder, args.step), overrides, base, needs_training_data=False)
 
 
-def _evaluate(candidates: list[Path], config: Config) -> None:
-    run_on_ranks("isograd.engine.saved_models:evaluate", config, arguments=(candidates,))
+def _evaluate(folder: Path, step: str | None, config: Config) -> None:
+    run_on_ranks("isograd.engine.saved_models:evaluate", config, arguments=(folder, step))
 
 
 def _stored_config(candidates: list[Path]) -> dict[str, Any]:
     if is_export(candidates[0]):
         run = RunFolder(candidates[0].parent)
-        return read_config(run) if run.config.is_file() else {}
+        return read_config(run) if run.is_a_run() else {}
     if manifest := first_manifest(candidates):
         return manifest.config
     raise IsogradError(f"{candidates[0]} is damaged: its manifest.json is missing, or does not match its checksum.")

@@ -14,10 +14,12 @@ def export(arguments: Sequence[str]) -> None:
     parser.add_argument("--step", help="a number, or best (default: the newest)")
     parser.add_argument("--out", type=Path, help="default: RUN/export if that is free, else RUN/export-STEP")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's model.dtype")
+    parser.add_argument("--lora", choices=("merged", "adapter"), help="default: the run's model.lora.export")
     args = parser.parse_args(arguments)
-    candidates = locate_model(args.folder.expanduser().absolute(), args.step)
+    candidates = locate_model(folder := args.folder.expanduser().absolute(), args.step)
     if is_export(candidates[0]):
         raise IsogradError(f"{args.folder} has no checkpoint. {candidates[0]} is an export already.")
     from isograd.engine import saved_models
 
-    saved_models.export(candidates, args.out and args.out.expanduser().absolute(), args.dtype)
+    # It looks for the checkpoint again: a live run may have pruned this one during the import.
+    saved_models.export(folder, args.step, args.out and args.out.expanduser().absolute(), args.dtype, args.lora)

@@ -67,6 +67,9 @@ class Sweep:
                     raise Stopped(requested())
                 try:
                     self._command(config)
+                except Stopped as stop:
+                    message = stop.message.replace(f"run_dir={config.run_dir}", f"run_dir={self._root}")
+                    raise Stopped(stop.number, message, stop.comes_back) from None
                 except Exception as error:
                     self._fail(number, error)
         return [self._objective(n, folders.get(n)) for n in range(first_number, first_number + len(batch))]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import glob
 import hashlib
 import os
 import re
@@ -14,6 +15,7 @@ from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import ConfigAttributeError, ConfigKeyError, OmegaConfBaseException
 
 from isograd.config.checks import check
+from isograd.config.paths import is_pattern
 from isograd.config.schema import FILES_READER, Config, settings
 from isograd.errors import ConfigError
 
@@ -43,10 +45,18 @@ def build_config(composed: DictConfig, needs_training_data: bool = True) -> Conf
     except OmegaConfBaseException as error:
         raise explain(error) from error
     config = _with_absolute_paths(_freeze(Config(), typed))
-    if not needs_training_data and config.data._target_ == FILES_READER:
-        config = dataclasses.replace(config, data=dataclasses.replace(config.data, path=config.data.eval_path))
+    if not (needs_training_data or config.eval.linear_probe) and config.data._target_ == FILES_READER:
+        config = dataclasses.replace(config, data=dataclasses.replace(config.data, path=config.data.eval_path, mix=()))
     check(config)
     return config
+
+
+def from_stored(stored: dict[str, Any]) -> Config:
+    """Unchecked, since the files that it names may be gone."""
+    try:
+        return _freeze(Config(), OmegaConf.to_container(OmegaConf.merge(schema_node(), escaped(stored)), resolve=True))
+    except OmegaConfBaseException as error:
+        raise explain(error) from error
 
 
 def to_yaml(config: Config) -> str:
@@ -110,15 +120,23 @@ def _freeze(default: Any, value: Any) -> Any:
 def _with_absolute_paths(config: Config) -> Config:
     """So that the stored config repeats the run from any working directory."""
 
-    def absolute(path: str | None) -> str | None:
-        expanded = Path(path or "").expanduser()
-        return str(expanded.absolute()) if path and expanded.exists() else path
+    def absolute(path: Any) -> Any:
+        if not path or not isinstance(path, str):
+            return path
+        if (expanded := Path(path).expanduser()).exists():
+            return str(expanded.absolute())
+        return str(Path(glob.escape(str(Path.cwd())), expanded)) if is_pattern(path) else path
 
-    data = config.data
+    def with_absolute(section: Any, *keys: str) -> Any:
+        return dataclasses.replace(section, **{key: absolute(getattr(section, key)) for key in keys})
+
+    mix = tuple(
+        part | {"path": absolute(part.get("path"))} if isinstance(part, dict) else part for part in config.data.mix
+    )
     return dataclasses.replace(
         config,
         run_dir=config.run_dir and str(Path(config.run_dir).expanduser().absolute()),
-        model=dataclasses.replace(config.model, path=absolute(config.model.path)),
-        checkpoint=dataclasses.replace(config.checkpoint, init_from=absolute(config.checkpoint.init_from)),
-        data=dataclasses.replace(data, path=absolute(data.path), eval_path=absolute(data.eval_path)),
+        model=with_absolute(config.model, "path", "vision_path", "text_path"),
+        checkpoint=with_absolute(config.checkpoint, "init_from"),
+        data=dataclasses.replace(with_absolute(config.data, "path", "eval_path"), mix=mix),
     )

@@ -9,8 +9,9 @@ from isograd.config.schema import Config
 
 # These leave the steps already taken as they were. The data is judged by its content, and the run's length apart.
 _FREE = (
-    "run_dir", "cluster", "parallelism", "eval", "checkpoint", "model.dtype", "model.loading",
-    "data.path", "data.eval_path", "data.columns", "data.shared", "data.workers",
+    "run_dir", "cluster", "parallelism", "eval", "checkpoint", "model.dtype", "model.loading", "model.lora.export",
+    "data.path", "data.eval_path", "data.columns", "data.shared", "data.workers", "data.mix",
+    "data.cache_dir", "data.max_bad_share",
     "train.micro_batch_size", "train.activation_checkpointing", "train.compile", "train.max_skipped_steps",
     "train.steps", "train.epochs",
 )  # fmt: skip
@@ -39,10 +40,12 @@ def with_defaults(flat: Mapping[str, Any]) -> dict[str, Any]:
 def defining_changes(stored: Mapping[str, Any], config: Config) -> dict[str, str]:
     """A line for each changed key that defines the experiment. `stored` is nested or flat."""
     old, new = with_defaults(flatten(stored)), flatten(as_stored(config))
+    # The starting weights matter too, but a run that has them need not be told again.
+    defining = [key for key in (*new, *old) if not is_under(key, _FREE) or (key == "checkpoint.init_from" and new[key])]
     return {
         key: f"{key}: {json.dumps(old.get(key), default=str)} -> {json.dumps(new.get(key))}"
-        for key in dict.fromkeys([*new, *old])
-        if old.get(key) != new.get(key) and not is_under(key, _FREE)
+        for key in defining
+        if old.get(key) != new.get(key)
     }
 
 

@@ -6,7 +6,18 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from isograd.config.schema import FILES_READER, ClusterConfig, Config, DataConfig, ModelConfig, OptimConfig, settings
+from isograd.config.paths import is_hub_dataset, is_pattern
+from isograd.config.schema import (
+    FILES_READER,
+    ClusterConfig,
+    Config,
+    DataConfig,
+    LoraConfig,
+    LossConfig,
+    OptimConfig,
+    PromptsConfig,
+    settings,
+)
 from isograd.errors import ConfigError
 
 _COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
@@ -27,11 +38,10 @@ def check(config: Config) -> None:
     _check_optimizer(config.optim)
     _check_allowed_changes(config.checkpoint.allow_changes)
     resumes = any(Path(config.run_dir).glob("checkpoints/step-*"))
-    _check_model(config.model, from_elsewhere=resumes or config.checkpoint.init_from is not None)
-    if config.model.path is None and config.checkpoint.init_from is None:
-        caption_limit(config.data, config.model.arch.context_length)
-    if config.data._target_ == FILES_READER:
-        _check_files(config.data)
+    _check_model(config, from_elsewhere=resumes or config.checkpoint.init_from is not None)
+    check_adapter_export(config)
+    _check_loss(config.loss)
+    _check_data(config)
 
 
 def check_bounds(section: Any) -> None:
@@ -64,9 +74,9 @@ def caption_limit(data: DataConfig, model_limit: int) -> int:
 
 
 def _check_value(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
-    if value == "":
+    if value == "" and not bounds.get("may_be_empty"):
         raise ConfigError(key, f"{key} is empty. Give it a value.")
-    if "choices" in bounds and value not in bounds["choices"]:
+    if "choices" in bounds and not set(value if isinstance(value, tuple) else [value]) <= set(bounds["choices"]):
         raise ConfigError(key, f"{key}={value} is unknown. Use one of {', '.join(bounds['choices'])}.")
     if "length" in bounds and len(value) != bounds["length"]:
         raise ConfigError(key, f"{key}={list(value)} must hold {bounds['length']} numbers.")
@@ -96,6 +106,7 @@ def _check_cluster(cluster: ClusterConfig) -> None:
 
 
 def _check_optimizer(optim: OptimConfig) -> None:
+    _check_entries("optim.groups", optim.groups, {"match": str}, {"lr": int | float, "weight_decay": int | float})
     for option in optim.args:
         if hasattr(optim, option):
             raise ConfigError(f"optim.args.{option}", f"optim.args.{option} has a key of its own. Set optim.{option}.")
@@ -113,12 +124,37 @@ def _check_allowed_changes(allowed: tuple[str, ...]) -> None:
             raise ConfigError("checkpoint.allow_changes", f"checkpoint.allow_changes lists {name}, which is no key.")
 
 
-def _check_model(model: ModelConfig, from_elsewhere: bool) -> None:
-    arch = model.arch
-    if model.path is not None:
-        needed_here = model.loading == "slices" and not from_elsewhere
-        if needed_here and model.path.startswith(("/", ".")) and not Path(model.path).is_dir():
-            raise ConfigError("model.path", f"model.path={model.path} is not a folder.")
+def _check_model(config: Config, from_elsewhere: bool) -> None:
+    model, arch, texts = config.model, config.model.arch, config.data.kind == "text"
+    paths = {f"model.{name}": path for name in ("path", "vision_path", "text_path") if (path := getattr(model, name))}
+    for key, path in paths.items():
+        if model.loading == "slices" and not from_elsewhere and path.startswith(("/", ".")) and not Path(path).is_dir():
+            raise ConfigError(key, f"{key}={path} is not a folder.")
+    is_new = not paths and config.checkpoint.init_from is None
+    pairs = bool(model.vision_path or model.text_path)
+    for wrong, key, reason in [
+        (
+            pairs and (len(paths) != 2 or model.path),
+            "vision_path",
+            "and model.text_path go together, without model.path",
+        ),
+        (
+            texts and (is_new or pairs),
+            "path",
+            "must name a text encoder, such as sentence-transformers/all-MiniLM-L6-v2",
+        ),
+        (texts and model.freeze, "freeze", "would leave nothing to train: a text encoder is one tower"),
+        (len(model.freeze) > 1, "freeze", "would leave nothing to train. Name one tower"),
+        (is_new and model.freeze, "freeze", "would keep random weights. Set model.path"),
+        (is_new and model.lora.rank, "lora.rank", "would adapt random weights. Set model.path"),
+        (is_new and model.pooling, "pooling", "has no meaning for a new CLIP or SigLIP"),
+        (texts and model.pooling == "pooler", "pooling", "cannot be pooler: sentence-transformers would not load that"),
+        (not texts and model.prompts != PromptsConfig(), "prompts", "are for data.kind=text. See data.templates"),
+        (not model.lora.rank and model.lora != LoraConfig(), "lora", "has settings, but no model.lora.rank"),
+    ]:
+        if wrong:
+            raise ConfigError(f"model.{key}", f"model.{key} {reason}.")
+    if not is_new:
         return
     for name, tower in (("vision", arch.vision), ("text", arch.text)):
         if tower.width % tower.heads:
@@ -129,14 +165,66 @@ def _check_model(model: ModelConfig, from_elsewhere: bool) -> None:
             "model.arch.patch_size",
             f"model.arch.patch_size={arch.patch_size} does not divide the image size of {arch.image_size}.",
         )
+    caption_limit(config.data, arch.context_length)
 
 
-def _check_files(data: DataConfig) -> None:
-    if data.path is None:
+def check_adapter_export(config: Config) -> None:
+    model = config.model
+    if model.lora.export == "adapter" and not (model.lora.rank and model.path and not config.checkpoint.init_from):
         raise ConfigError(
-            "data.path",
-            "data.path is not set. Point it at a CSV of images and captions, or try +experiment=clip_digits.",
+            "model.lora.export", "An adapter can be exported only by a LoRA run whose base model is at model.path."
         )
-    for key, path in (("data.eval_path", data.eval_path), ("data.path", data.path)):
-        if path is not None and not Path(path).exists():
+
+
+def _check_loss(loss: LossConfig) -> None:
+    if loss.kind == "softmax" and loss.bias is not None:
+        raise ConfigError("loss.bias", "loss.bias has no effect on a softmax. Use loss=sigmoid.")
+    if len(set(loss.dims)) < len(loss.dims):
+        raise ConfigError("loss.dims", f"loss.dims={list(loss.dims)} lists a size twice.")
+
+
+def _check_data(config: Config) -> None:
+    data = config.data
+    for key, templates in (("data.templates", data.templates), ("eval.templates", config.eval.templates)):
+        if not all("{}" in template for template in templates) or (key == "data.templates" and not templates):
+            raise ConfigError(key, f"{key} must list captions that each have {{}} for the class.")
+    if data.transforms:
+        if not all(isinstance(step, dict) and isinstance(step.get("type"), str) for step in data.transforms):
+            raise ConfigError("data.transforms", "Each of data.transforms must be {type: NAME, ...}.")
+        if data.kind == "text" or not data.augment or data.flip or data.shift:
+            raise ConfigError(
+                "data.transforms", "data.transforms needs images and data.augment=true, and no data.flip or data.shift."
+            )
+    _check_entries("data.mix", data.mix, {"path": str, "weight": int | float}, {"columns": dict})
+    for part in data.mix:
+        columns = part.get("columns", {})
+        named = all(hasattr(data.columns, role) and isinstance(name, str | None) for role, name in columns.items())
+        if part["weight"] == 0 or not named:
+            raise ConfigError(
+                "data.mix", f"data.mix has {part}. A weight must be above 0, and columns as data.columns."
+            )
+    if data._target_ != FILES_READER:
+        return
+    if data.mix and data.path:
+        raise ConfigError("data.mix", "data.mix and data.path are both set. Put all sources in data.mix.")
+    if data.path is None and not data.mix:
+        raise ConfigError("data.path", "data.path is not set. Point it at your data, or try +experiment=clip_digits.")
+    paths = [("data.eval_path", data.eval_path), ("data.path", data.path), *(("data.mix", p["path"]) for p in data.mix)]
+    for key, path in paths:
+        if path is not None and not (Path(path).exists() or is_pattern(path) or is_hub_dataset(path)):
             raise ConfigError(key, f"{key}={path} does not exist.")
+
+
+def _check_entries(key: str, entries: tuple[Any, ...], required: dict[str, Any], optional: dict[str, Any]) -> None:
+    """Of a list of mappings, whose numbers may not be negative."""
+    kinds = required | optional
+    for entry in entries:
+        fits = isinstance(entry, dict) and required.keys() <= entry.keys() <= kinds.keys()
+        for name, value in entry.items() if fits else ():
+            fits &= isinstance(value, kinds[name]) and not (
+                isinstance(value, int | float) and not 0 <= value < math.inf
+            )
+        if not fits:
+            raise ConfigError(
+                key, f"{key} has {entry}. Each needs {' and '.join(required)}, and may have {' and '.join(optional)}."
+            )

@@ -7,7 +7,8 @@ from typing import Any
 
 
 def _key(default: Any, doc: str, **bounds: Any) -> Any:
-    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below` and `length`.
+    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below`, `length`
+    and `may_be_empty`.
 
     `slurm` marks one that has a meaning only under `cluster=slurm`.
     """
@@ -66,7 +67,8 @@ class TowerConfig:
 
 @dataclass(frozen=True)
 class ArchitectureConfig:
-    embed_dim: int = _key(512, "Size of the shared embedding.", at_least=1)
+    family: str = _key("clip", "Of a new model.", choices=("clip", "siglip"))
+    embed_dim: int = _key(512, "Size of the shared embedding, of a pair too. SigLIP's is its vision width.", at_least=1)
     image_size: int = _key(224, "Side of the square input.", at_least=1, at_most=4096)
     patch_size: int = _key(32, "Side of a patch.", at_least=1)
     vocab_size: int = _key(49408, "Most tokens to learn from the captions.", at_least=514)
@@ -76,8 +78,31 @@ class ArchitectureConfig:
 
 
 @dataclass(frozen=True)
+class PromptsConfig:
+    anchor: str | None = _key(None, "Put before each anchor. Null: the folder's `query` prompt.", may_be_empty=True)
+    positive: str | None = _key(None, "Before positives and negatives. Null: its `document` prompt.", may_be_empty=True)
+
+
+@dataclass(frozen=True)
+class LoraConfig:
+    rank: int | None = _key(None, "Train adapters of this rank, and not the weights. Null: no LoRA.", at_least=1)
+    alpha: float | None = _key(None, "An adapter counts `alpha / rank` times. Null: `rank`.", above=0)
+    dropout: float = _key(0.0, "On an adapter's input.", at_least=0, below=1)
+    targets: tuple[str, ...] = _key((), "Name endings, such as `q_proj`. Empty: every linear map in the layers.")
+    export: str = _key("merged", "What an export holds.", choices=("merged", "adapter"))
+
+
+@dataclass(frozen=True)
 class ModelConfig:
-    path: str | None = _key(None, "A Hub name or folder of a CLIP. Null: random weights, shaped by `arch`.")
+    path: str | None = _key(None, "A Hub name or folder. Null: a pair of encoders, or random weights shaped by `arch`.")
+    vision_path: str | None = _key(None, "A vision encoder, to pair with `text_path`.")
+    text_path: str | None = _key(None, "A text encoder, to pair with `vision_path`.")
+    pooling: str | None = _key(
+        None, "Of a text encoder. Null: its folder's, else `mean`.", choices=("mean", "cls", "last", "max", "pooler")
+    )
+    prompts: PromptsConfig = PromptsConfig()
+    freeze: tuple[str, ...] = _key((), "The tower that is not trained.", choices=("vision", "text"))
+    lora: LoraConfig = LoraConfig()
     dropout: float | None = _key(None, "Every dropout rate. Null: the model's own.", at_least=0, below=1)
     dtype: str = _key(
         "float32",
@@ -92,8 +117,12 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class ColumnsConfig:
-    image: str = _key("image", "The column of image paths, relative to the table.")
-    text: str = _key("text", "The column of captions.")
+    image: str = _key("image", "The column of images, or of their paths relative to the table.")
+    text: str | None = _key("text", "The column of captions. Null: images are described by their labels.")
+    anchor: str = _key("anchor", "`text` pairs: the column of queries.")
+    positive: str = _key("positive", "`text` pairs: the column of what matches them.")
+    negative: str | None = _key("negative", "`text` pairs: the optional column of hard negatives.")
+    label: str | None = _key("label", "The optional column of classes.")
 
 
 FILES_READER = "isograd.data.read_files"
@@ -103,30 +132,43 @@ FILES_READER = "isograd.data.read_files"
 class DataConfig:
     _target_: str = _key(FILES_READER, "The reader. Set by `data=`, or name your own.")
     args: dict[str, Any] = field(default_factory=dict, metadata={"doc": "Further keyword arguments of the reader."})
-    path: str | None = _key(None, "The training table, or Fashion-MNIST's folder.")
-    eval_path: str | None = _key(None, "The evaluation table. Null: no evaluation.")
+    kind: str = _key("image_text", "What a pair is.", choices=("image_text", "text"))
+    path: str | None = _key(None, "The training data: a file, a folder, a glob, a brace range or a Hub name.")
+    mix: tuple[Any, ...] = _key((), "In place of `path`: sources, each `{path: ..., weight: ...}`.")
+    eval_path: str | None = _key(None, "The evaluation data. Null: no evaluation.")
     columns: ColumnsConfig = ColumnsConfig()
+    templates: tuple[str, ...] = _key(("a photo of a {}.",), "Captions for images that have only a class.")
+    max_bad_share: float = _key(0.01, "Stop if over 10 samples, and over this share, are bad.", at_least=0, at_most=1)
+    shuffle_block: int = _key(64, "Neighbours that a large source reads in a row. 1: a full shuffle.", at_least=1)
+    cache_dir: str | None = _key(None, "For the indexes of large sources. Null: `~/.cache/isograd`.")
+    transforms: tuple[Any, ...] = _key((), "mmcv transforms, each `{type: ...}`, in place of the crop, flip and shift.")
     augment: bool = _key(True, "False: images get the model's own processor, as in evaluation.")
     min_crop_area: float = _key(0.9, "A crop keeps this much of the largest square, or more.", above=0, at_most=1)
     flip: bool = _key(False, "Mirror half the images.")
     shift: float = _key(0.0, "Move images by up to this share of their side.", at_least=0, at_most=0.5)
-    max_length: int | None = _key(None, "Tokens kept of a caption. Null: the model's limit.", at_least=3)
+    max_length: int | None = _key(None, "Tokens kept of a text. Null: the model's limit.", at_least=3)
     shared: bool = _key(True, "Run the reader once per node, and share its arrays. False: on every rank.")
     workers: int = _key(2, "Loader processes per rank. 0 loads in the rank.", at_least=0, at_most=256)
 
 
 @dataclass(frozen=True)
 class LossConfig:
+    kind: str = _key("softmax", "Set by `loss=`.", choices=("softmax", "sigmoid"))
     scale: float | None = _key(None, "A fixed logit scale. Null: learn the model's own.", above=0)
     max_scale: float | None = _key(100.0, "The learned scale is held below this. Null: free.", above=0)
-    symmetric: bool = _key(True, "Both directions. False: image → text only.")
+    symmetric: bool = _key(True, "`softmax`: both directions. False: only image → text, or anchor → positive.")
+    bias: float | None = _key(None, "`sigmoid`: a fixed bias. Null: learn the model's own, or one from -10.")
+    dims: tuple[int, ...] = _key((), "Matryoshka: add up the loss on each of these leading dimensions.", at_least=1)
+    mask_same_text: bool = _key(False, "Rows that share a text or an image are not each other's negatives.")
+    mask_same_label: bool = _key(False, "Rows that share a label are not each other's negatives.")
 
 
 @dataclass(frozen=True)
 class OptimConfig:
     _target_: str = _key("torch.optim.AdamW", "The optimiser class. Set by `optim=`, or name your own.")
     args: dict[str, Any] = field(default_factory=dict, metadata={"doc": "Further keyword arguments of the optimiser."})
-    lr: float = _key(5e-4, "Peak learning rate, for all parameters.", at_least=0)
+    lr: float = _key(5e-4, "Peak learning rate, for all parameters that are in no group.", at_least=0)
+    groups: tuple[Any, ...] = _key((), "Each `{match: GLOB, lr: ..., weight_decay: ...}`. A name's first match counts.")
     weight_decay: float = _key(0.0, "On matrices; never on biases, gains or the scale.", at_least=0)
     betas: tuple[float, ...] | None = _key(None, "`adamw` and `muon`. Null: torch's.", at_least=0, below=1, length=2)
     eps: float | None = _key(None, "`adamw` and `muon`. Null: torch's.", above=0)
@@ -151,6 +193,8 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: int | None = _key(None, "In steps. The last step is always evaluated; null or 0: only it.", at_least=0)
+    templates: tuple[str, ...] = _key((), "Zero-shot prompts, with `{}` for the class. Empty: the data's own.")
+    linear_probe: int | None = _key(None, "Fit a linear probe on this many training samples. Null: none.", at_least=2)
     objective: str | None = _key(
         None, "The metric that a sweep returns and ranks by. Null: zero-shot top-1, else recall at 1, else `loss`."
     )

@@ -1,40 +1,97 @@
-"""Read and transform one rank's share of a batch of pairs."""
+"""One rank's share of a batch, as its towers' inputs."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from isograd.data.captions import CaptionTransform
+from isograd.data.randomness import derive_key
 from isograd.data.rows import Rows
-from isograd.data.sources import PairSource
+from isograd.data.samples import Sample, SampleReader, Skipped
+from isograd.data.sources import Source
 from isograd.data.transforms import ImageTransform
+
+_NO_ID = -1
 
 
 @dataclass(frozen=True)
 class PairBatch:
-    images: Rows
+    """`texts` holds the anchors, if there are no images; then the captions or positives; then the negatives."""
+
+    images: Rows | None
     texts: Rows
+    samples: list[Sample]  # without their pixels
+    skipped: list[Skipped]
+    ids: Tensor | None = None  # by which false negatives are known
+    negative_ids: Tensor | None = None
+
+    def split(self, images: Tensor | None, texts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """From a value for each image and text: those of the queries, of their matches, and of the negatives."""
+        anchors = len(self.samples) if images is None else 0
+        matches = sum(len(sample.texts) for sample in self.samples)
+        first, second, negatives = texts.split([anchors, matches, len(texts) - anchors - matches])
+        return first if images is None else images, second, negatives
 
     def pin_memory(self) -> Self:
-        return dataclasses.replace(self, images=self.images.pin_memory(), texts=self.texts.pin_memory())
+        return dataclasses.replace(self, images=self.images and self.images.pin_memory(), texts=self.texts.pin_memory())
 
 
 @dataclass(frozen=True)
 class PairTransform:
-    images: ImageTransform
+    images: ImageTransform | None
     captions: CaptionTransform
+    seed: int
     text_has_dropout: bool
+    mask_same_text: bool
+    mask_same_label: bool
 
-    def __call__(self, source: PairSource, samples: NDArray[np.int64], epoch: int | None) -> PairBatch:
-        """`epoch` is None in evaluation, which has neither augmentation nor dropout."""
-        pixels = self.images(source, samples, epoch)
-        if len(samples) == 0:
-            pixels = np.zeros((1, *pixels.shape[1:]), np.uint8)
-        captions = [source.caption(sample) for sample in samples.tolist()]
-        # Under dropout each copy of a caption is owed its own mask.
-        texts = self.captions(captions, samples, merge_repeats=epoch is None or not self.text_has_dropout)
-        return PairBatch(Rows({"pixels": torch.from_numpy(pixels)}, samples), texts)
+    def __call__(self, source: Source, indices: np.ndarray, epochs: np.ndarray | None) -> PairBatch:
+        """`epochs` is None in evaluation, which has neither augmentation nor dropout."""
+        samples, skipped = SampleReader(self.seed, self.images)(source, indices, epochs)
+        anchors = [(sample.index, "anchor", sample.anchor) for sample in samples if sample.anchor is not None]
+        others = [
+            (sample.index, "positive", text)
+            for role in ("texts", "negatives")
+            for sample in samples
+            for text in getattr(sample, role)
+        ]
+        owners, roles, texts = zip(*anchors, *others, strict=True) if samples else ((), (), ())
+        # A text's dropout is keyed by its sample, and by itself where a sample has several.
+        keys = owners if self.images else [derive_key(*part) for part in zip(owners, roles, texts, strict=True)]
+        # Under dropout each copy of a text is owed its own mask.
+        merge = epochs is None or not self.text_has_dropout
+        rows = self.captions(texts, np.array(keys, np.int64), merge, roles)
+        ids = self._ids(source, samples) if epochs is not None and (self.mask_same_text or self.mask_same_label) else ()
+        light = [dataclasses.replace(sample, pixels=None) for sample in samples]
+        return PairBatch(self._image_rows(samples), rows, light, skipped, *ids)
+
+    def _image_rows(self, samples: Sequence[Sample]) -> Rows | None:
+        if self.images is None:
+            return None
+        pixels = np.zeros((max(1, len(samples)), 3, self.images.side, self.images.side), np.uint8)
+        for row, sample in enumerate(samples):
+            assert sample.pixels is not None
+            pixels[row] = sample.pixels.transpose(2, 0, 1)
+        return Rows({"pixels": torch.from_numpy(pixels)}, np.array([sample.index for sample in samples], np.int64))
+
+    def _ids(self, source: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:
+        def of_text(text: str) -> int:
+            return derive_key("text", text) if self.mask_same_text else _NO_ID
+
+        ids = []
+        for sample in samples:
+            if self.mask_same_text:
+                query = (
+                    of_text(sample.anchor) if sample.anchor else derive_key("image", source.image_name(sample.index))
+                )
+                ids += [query, of_text(sample.texts[0])]
+            if self.mask_same_label:
+                ids.append(_NO_ID if (label := source.label_name(sample.index)) is None else derive_key("label", label))
+        width = 2 * self.mask_same_text + self.mask_same_label
+        negative_ids = [of_text(text) for sample in samples for text in sample.negatives]
+        return torch.tensor(ids, dtype=torch.long).view(-1, width), torch.tensor(negative_ids, dtype=torch.long)

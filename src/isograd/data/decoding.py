@@ -1,8 +1,8 @@
 """Decode an image file to RGB, as a viewer shows it."""
 
 import io
+import struct
 import warnings
-from pathlib import Path
 
 import cv2
 import numpy as np
@@ -20,11 +20,8 @@ class UnreadableImage(Exception):
     """The message continues a sentence that starts with the image's name."""
 
 
-def decode_image(file: Path) -> Image:
+def decode_image(content: bytes) -> Image:
     try:
-        if file.stat().st_size > MAX_FILE_BYTES:
-            raise UnreadableImage(f"is over the limit of {MAX_FILE_BYTES:,} bytes")
-        content = file.read_bytes()
         # Pillow reads only the header here, which OpenCV cannot do.
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
             header = PIL.Image.open(io.BytesIO(content))
@@ -36,7 +33,7 @@ def decode_image(file: Path) -> Image:
         raise UnreadableImage(f"is over the limit of {MAX_PIXELS:,} pixels") from error
     except PIL.UnidentifiedImageError as error:
         raise UnreadableImage("is not an image in a known format") from error
-    except (OSError, ValueError, SyntaxError, cv2.error) as error:
+    except (OSError, ValueError, SyntaxError, EOFError, struct.error, cv2.error) as error:
         raise UnreadableImage(f"cannot be read: {error}") from error
     if image is None:
         raise UnreadableImage("is damaged or cut short")

@@ -6,7 +6,6 @@ from isograd.config.schema import DataConfig
 from isograd.data.sources import LabelledImages, Splits, refuse_paths
 
 _NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
-_CAPTIONS = [f"a handwritten {name}" for name in _NAMES]
 _DARKEST = 16
 
 
@@ -18,4 +17,9 @@ def read_digits(config: DataConfig) -> Splits:
     digits = load_digits()
     images = np.rint(digits.images * (255 / _DARKEST)).astype(np.uint8)
     held_out = np.arange(len(images)) % 5 == 0
-    return Splits(*(LabelledImages(images[part], digits.target[part], _CAPTIONS) for part in (~held_out, held_out)))
+    return Splits(
+        *(
+            LabelledImages(images[part], digits.target[part], _NAMES, "a handwritten {}")
+            for part in (~held_out, held_out)
+        )
+    )

@@ -20,7 +20,6 @@ _NAMES = (
     "a t-shirt", "trousers", "a pullover", "a dress", "a coat",
     "a sandal", "a shirt", "a sneaker", "a bag", "an ankle boot",
 )  # fmt: skip
-_CAPTIONS = [f"a photo of {name}" for name in _NAMES]
 _UNSIGNED_BYTES = 0x800
 
 
@@ -35,7 +34,9 @@ def read_fashion_mnist(config: DataConfig, validation: int = 0) -> Splits:
         )
     cut = len(images) - validation
     held_out = (images[cut:], labels[cut:]) if validation else _read_split(folder, "t10k")
-    return Splits(*(LabelledImages(*part, _CAPTIONS) for part in ((images[:cut], labels[:cut]), held_out)))
+    return Splits(
+        *(LabelledImages(*part, _NAMES, "a photo of {}") for part in ((images[:cut], labels[:cut]), held_out))
+    )
 
 
 def _read_split(folder: Path, split: str) -> tuple[NDArray[np.uint8], NDArray[np.uint8]]:

@@ -1,84 +1,134 @@
-"""A user's own data: a table of image paths and captions."""
+"""A user's own data, in any of the formats."""
 
 import contextlib
+import dataclasses
+import errno
 import hashlib
-import itertools
+import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-import pyarrow as pa
-
 from isograd.config.schema import ColumnsConfig, DataConfig
-from isograd.data.decoding import UnreadableImage, decode_image
-from isograd.data.sources import Image, PairSource, Splits, spread
-from isograd.data.tables import read_columns
-from isograd.errors import IsogradError
+from isograd.data.decoding import MAX_FILE_BYTES, UnreadableImage, decode_image
+from isograd.data.formats.entries import Wanted
+from isograd.data.formats.finding import find_parts
+from isograd.data.index import open_index
+from isograd.data.sources import AnySource, BadSample, Image, Source, Splits, in_templates, spread
+from isograd.data.views import Mixture
+from isograd.errors import IsogradError, in_plain_words
 
-_ROWS_PER_CHUNK = 2**16
-_PATHS_CHECKED_AT_START = 2000  # all of a large table's would take hours on a network file system
-_BYTES_IN_FINGERPRINT = 2**20
-_SCHEMA = pa.schema({"line": pa.int64(), "image": pa.large_string(), "text": pa.large_string()})
+_IMAGES_IN_FINGERPRINT, _BYTES_IN_FINGERPRINT = 1000, 2**16
+# Any other error may pass, and a sample that is left out by chance would make the run depend on chance.
+_LASTING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
+
+log = logging.getLogger(__name__)
 
 
 def read_files(config: DataConfig) -> Splits:
-    return Splits(*(PairTable(Path(path), config.columns) for path in (config.path, config.eval_path) if path))
+    train: Source
+    if config.mix:
+        columns = [dataclasses.replace(config.columns, **part.get("columns", {})) for part in config.mix]
+        sources = [Files(part["path"], config, own) for part, own in zip(config.mix, columns, strict=True)]
+        train = Mixture(sources, [float(part["weight"]) for part in config.mix])
+    else:
+        assert config.path is not None
+        train = Files(config.path, config, config.columns)
+    return Splits(train, Files(config.eval_path, config, config.columns, True) if config.eval_path else None)
 
 
-class PairTable(PairSource):
-    """Held in Arrow buffers, which forked loader workers share. Python strings would be copied as they are read."""
-
-    def __init__(self, file: Path, columns: ColumnsConfig) -> None:
-        if not file.is_file():
-            raise IsogradError(f"{file} is not a file. Give the CSV that lists the images and captions.")
-        self._file = file
-        rows = read_columns(file, {"data.columns.image": columns.image, "data.columns.text": columns.text})
-        chunks = []
-        while chunk := [self._checked(line, *cells) for line, cells in itertools.islice(rows, _ROWS_PER_CHUNK)]:
-            chunks.append(pa.record_batch(list(zip(*chunk, strict=True)), schema=_SCHEMA))
-        if not chunks:
-            raise IsogradError(f"{file} has a header but no rows.")
-        self._lines, self._images, self._captions = pa.Table.from_batches(chunks).columns
-        for index in spread(len(self), _PATHS_CHECKED_AT_START):
-            self._locate(index)
+class Files(AnySource):
+    def __init__(self, path: str, config: DataConfig, columns: ColumnsConfig, for_evaluation: bool = False) -> None:
+        wanted = Wanted(config.kind, columns)
+        try:
+            parts = find_parts(path, wanted, for_evaluation)
+            self._index = open_index(parts, wanted, config.cache_dir)
+        except OSError as error:
+            if isinstance(worded := in_plain_words(error), IsogradError):
+                raise IsogradError(f"{path} cannot be indexed. {worded} data.cache_dir sets the place.") from error
+            raise IsogradError(f"{error.filename or path} cannot be opened: {error.strerror}.") from error
+        if len(self._index) == 0:
+            raise IsogradError(f"{path} holds no samples.")
+        self._parts = [(part.path, part.path if part.names is not None else part.path.parent) for part in parts]
+        self._templates = config.templates
+        facts = self._index.facts
+        # Beside captions, numbers are ids and not names.
+        if config.kind != "text" and (facts.described_by_labels or not all(map(str.isdecimal, facts.classes))):
+            self.class_names = facts.classes
+            self.class_prompts = in_templates(facts.classes, config.templates)
+        self._class_numbers = {name: number for number, name in enumerate(self.class_names)}
 
     def __len__(self) -> int:
-        return len(self._lines)
+        return len(self._index)
+
+    def texts(self, index: int) -> Sequence[str]:
+        self._require_good(index)
+        return self._index.cell("texts", index) or in_templates([self.label_name(index) or ""], self._templates)[0]
+
+    def anchor(self, index: int) -> str:
+        self._require_good(index)
+        return self._index.cell("anchor", index)
+
+    def negatives(self, index: int) -> Sequence[str]:
+        return self._index.cell("negatives", index)
 
     def image(self, index: int) -> Image:
-        path = self._locate(index)
+        self._require_good(index)
         try:
-            return decode_image(path)
+            return decode_image(self._image_bytes(index))
         except UnreadableImage as error:
-            raise IsogradError(f"{self._file}, line {self._lines[index]}: {path} {error}.") from error
-
-    def caption(self, index: int) -> str:
-        return self._captions[index].as_py()
+            raise BadSample(f"the image {self._index.cell('image', index)[:300]} {error}") from error
 
     def image_name(self, index: int) -> str:
-        return self._images[index].as_py()
+        file, root = self._parts[self._index.cell("part", index)]
+        stored_inside = self._index.cell("span", index) or self._index.cell("content", index)
+        return f"{file if stored_inside else root}/{self._index.cell('image', index)}"
+
+    def label(self, index: int) -> int:
+        self._require_good(index)
+        return self._class_numbers.get(self.label_name(index) or "", -1)
+
+    def label_name(self, index: int) -> str | None:
+        return self._index.cell("label", index)
+
+    def origin(self, index: int) -> tuple[str, int | None]:
+        file, root = self._parts[self._index.cell("part", index)]
+        if file == root:
+            return str(root / (self._index.cell("image", index) or "")), None
+        return str(file), self._index.cell("line", index)
 
     def fingerprint(self) -> str:
-        """Of every row, and of the bytes of the images that were checked at start."""
-        digest = hashlib.sha256()
-        for column in (self._images, self._captions):
-            for chunk in column.chunks:
-                digest.update("\0".join([*chunk.to_pylist(), ""]).encode())
-        for index in spread(len(self), _PATHS_CHECKED_AT_START):
-            with contextlib.suppress(OSError), self._locate(index).open("rb") as stream:  # its step will say why
-                digest.update(stream.read(_BYTES_IN_FINGERPRINT))
+        digest = hashlib.sha256(self._index.facts.digest.encode())
+        for index in spread(len(self), _IMAGES_IN_FINGERPRINT):
+            if self._index.cell("image", index) and not self._index.cell("problem", index):
+                with contextlib.suppress(UnreadableImage):
+                    digest.update(self._image_bytes(index, most=_BYTES_IN_FINGERPRINT))
         return digest.hexdigest()
 
-    def _checked(self, line: int, image: str, text: str) -> tuple[int, str, str]:
-        if not image or not text:
-            raise IsogradError(f"{self._file}, line {line} has no {'caption' if image else 'image path'}.")
-        return line, image, text.replace("\r\n", "\n")
+    def _require_good(self, index: int) -> None:
+        if problem := self._index.cell("problem", index):
+            raise BadSample(problem)
 
-    def _locate(self, index: int) -> Path:
-        name = self.image_name(index)
+    def _image_bytes(self, index: int, most: int = MAX_FILE_BYTES) -> bytes:
+        if content := self._index.cell("content", index):
+            return content[:most]
+        (file, root), name = self._parts[self._index.cell("part", index)], self._index.cell("image", index)
         try:
-            for spelling in (name, name.replace("\\", "/")):  # a table written on Windows
-                if (path := self._file.parent / spelling).is_file():
-                    return path
-            reason = "does not exist. Paths are relative to the table"
+            if (span := self._index.cell("span", index)) is None:
+                file = _locate(root, name)
+            offset, size = span or (0, file.stat().st_size)
+            if size > MAX_FILE_BYTES:
+                raise UnreadableImage(f"is over the limit of {MAX_FILE_BYTES:,} bytes")
+            with file.open("rb", buffering=0) as stream:
+                return os.pread(stream.fileno(), min(size, most), offset)
         except OSError as error:
-            reason = f"cannot be opened: {error.strerror}"
-        raise IsogradError(f"{self._file}, line {self._lines[index]}: the image {name[:300]} {reason}.")
+            if span is None and error.errno in _LASTING:
+                raise UnreadableImage(f"cannot be opened: {error.strerror}") from error
+            raise IsogradError(f"{file} cannot be read: {error.strerror}.") from error
+
+
+def _locate(root: Path, name: str) -> Path:
+    for spelling in (name, name.replace("\\", "/")):  # a table written on Windows
+        if (path := root / spelling).is_file():
+            return path
+    raise UnreadableImage(f"does not exist in {root}")

@@ -3,10 +3,11 @@
 import hashlib
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 Words = NDArray[Any]  # uint64, whose arithmetic wraps around
+
+_WORD, _FIRST, _SECOND = 2**64 - 1, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 
 
 def derive_key(*parts: int | str) -> int:
@@ -17,13 +18,19 @@ def derive_key(*parts: int | str) -> int:
 
 def scramble(values: Words) -> Words:
     """A bijection in which every output bit depends on every input bit (SplitMix64's finaliser)."""
-    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
-    values = (values ^ (values >> 27)) * 0x94D049BB133111EB
+    values = (values ^ (values >> 30)) * _FIRST
+    values = (values ^ (values >> 27)) * _SECOND
     return values ^ (values >> 31)
 
 
-def uniform_draws(key: int, samples: NDArray[np.int64], count: int) -> NDArray[np.float64]:
-    """[samples, count] numbers in [0, 1). A sample's row does not depend on the other samples."""
-    streams = scramble(samples.astype(np.uint64) + np.uint64(key))
-    bits = scramble(streams[:, None] + np.arange(count, dtype=np.uint64))
-    return (bits >> 11) * 2.0**-53
+def uniform_draws(key: int, sample: int, count: int) -> list[float]:
+    """Numbers in [0, 1). In plain integers, which for so few are faster than arrays."""
+    stream = _scramble_one(sample + key)
+    return [(_scramble_one(stream + number) >> 11) * 2.0**-53 for number in range(count)]
+
+
+def _scramble_one(value: int) -> int:
+    value &= _WORD
+    value = (value ^ (value >> 30)) * _FIRST & _WORD
+    value = (value ^ (value >> 27)) * _SECOND & _WORD
+    return value ^ (value >> 31)

@@ -1,11 +1,15 @@
 """Run the reader once per machine. Its other ranks and all loader workers map that one copy."""
 
+from concurrent.futures import Future
 from functools import partial
 
+from isograd.comm import is_main, node_group
+from isograd.comm.agreeing import outlasting_timeouts
 from isograd.comm.shared_memory import Shared, Unshareable, share_on_node
-from isograd.config.schema import DataConfig
+from isograd.config.schema import FILES_READER, DataConfig
 from isograd.config.targets import search_working_directory
-from isograd.data.sources import Image, PairSource, Splits, open_splits
+from isograd.data.sources import Source, Splits, open_splits
+from isograd.data.views import View
 from isograd.errors import ConfigError
 
 
@@ -15,22 +19,37 @@ def open_splits_on_node(config: DataConfig) -> Splits:
         return open_splits(config)
     search_working_directory()
     try:
-        shared = share_on_node(partial(open_splits, config))
+        shared = share_on_node(
+            _indexed(config).result if config._target_ == FILES_READER else partial(open_splits, config)
+        )
     except Unshareable as error:
         raise ConfigError("data.shared", f"{error} With data.shared=false every rank runs the reader.") from error
     return Splits(*(_SharedSource(shared, part) for part, source in enumerate(shared.value) if source is not None))
 
 
-class _SharedSource(PairSource):
+def _indexed(config: DataConfig) -> Future[Splits]:
+    """A first look at a large source may take hours. Collective."""
+    outcome, reads = Future[Splits](), is_main(node_group())
+    with outlasting_timeouts():
+        try:
+            if reads:
+                outcome.set_result(open_splits(config))
+        except Exception as error:
+            outcome.set_exception(error)
+    return outcome
+
+
+class _SharedSource(View):
     """Pickles as a file descriptor, so that spawned workers map the data too."""
 
     def __init__(self, shared: Shared[Splits], part: int) -> None:
         self._shared = shared
         self._part = part
-        self.class_prompts = self._source.class_prompts
+        self.class_names, self.class_prompts = self._source.class_names, self._source.class_prompts
+        self.shares = getattr(self._source, "shares", None)
 
     @property
-    def _source(self) -> PairSource:
+    def _source(self) -> Source:
         source = self._shared.value[self._part]
         assert source is not None
         return source
@@ -38,17 +57,8 @@ class _SharedSource(PairSource):
     def __len__(self) -> int:
         return len(self._source)
 
-    def image(self, index: int) -> Image:
-        return self._source.image(index)
-
-    def caption(self, index: int) -> str:
-        return self._source.caption(index)
-
-    def label(self, index: int) -> int:
-        return self._source.label(index)
-
-    def image_name(self, index: int) -> str:
-        return self._source.image_name(index)
-
     def fingerprint(self) -> str:
         return self._source.fingerprint()
+
+    def _route(self, index: int) -> tuple[Source, int]:
+        return self._source, index

@@ -1,8 +1,9 @@
-"""What a reader returns: image-text pairs that can be read by index."""
+"""What a reader returns: pairs that can be read by index."""
 
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -14,12 +15,17 @@ from isograd.errors import ConfigError, IsogradError
 
 Image = NDArray[np.uint8]  # [height, width, 3] in RGB, or [height, width]
 
-_CAPTIONS_IN_FINGERPRINT, _IMAGES_IN_FINGERPRINT = 100_000, 256
+_TEXTS_IN_FINGERPRINT, _IMAGES_IN_FINGERPRINT = 100_000, 256
 
 
-class PairSource(ABC):
-    """Pairs by index. Every rank must get the same answers, every time."""
+class BadSample(Exception):
+    """Raised by a source, with the reason, for a sample that is to be left out of its step."""
 
+
+class Source(ABC):
+    """Every rank must get the same answers, every time."""
+
+    class_names: Sequence[str] = ()
     class_prompts: Sequence[Sequence[str]] = ()
     """For zero-shot accuracy: the captions that describe each class. Needs `label`."""
 
@@ -27,42 +33,96 @@ class PairSource(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
+    def texts(self, index: int) -> Sequence[str]:
+        """All captions, or all positives. Each epoch trains on one of them."""
+
+    def label(self, index: int) -> int:
+        """The sample's class, counted from 0, or -1."""
+        return -1
+
+    def label_name(self, index: int) -> str | None:
+        """The same for the same class in any source."""
+        if (label := self.label(index)) < 0:
+            return None
+        return self.class_names[label] if self.class_names else str(label)
+
+    def origin(self, index: int) -> tuple[str | None, int | None]:
+        """The file and line, for messages."""
+        return None, None
+
+    def fingerprint(self) -> str:
+        """Changes with the content, so that a run does not resume on other data. By default, of an even sample."""
+        digest = hashlib.sha256()
+        for index in spread(len(self), _TEXTS_IN_FINGERPRINT):
+            with suppress(BadSample):
+                extra = [self.anchor(index), *self.negatives(index)] if isinstance(self, TextPairSource) else []
+                digest.update("\0".join([*self.texts(index), *extra, ""]).encode(errors="surrogatepass"))
+        if isinstance(self, PairSource):
+            for index in spread(len(self), _IMAGES_IN_FINGERPRINT):
+                with suppress(BadSample):
+                    digest.update(np.ascontiguousarray(self.image(index)).data)
+        return digest.hexdigest()
+
+
+class PairSource(Source):
+    """Images and their captions."""
+
+    @abstractmethod
     def image(self, index: int) -> Image: ...
 
     @abstractmethod
     def caption(self, index: int) -> str: ...
 
-    def label(self, index: int) -> int:
-        """The sample's place in `class_prompts`."""
-        return -1
+    def texts(self, index: int) -> Sequence[str]:
+        return [self.caption(index)]
 
     def image_name(self, index: int) -> str:
         """Samples with the same name show the same image, which retrieval then counts as one."""
         return str(index)
 
-    def fingerprint(self) -> str:
-        """Changes with the content, so that a run does not resume on other data. By default, of an even sample."""
-        digest = hashlib.sha256()
-        for index in spread(len(self), _CAPTIONS_IN_FINGERPRINT):
-            digest.update(f"{self.caption(index)}\0".encode(errors="surrogatepass"))
-        for index in spread(len(self), _IMAGES_IN_FINGERPRINT):
-            digest.update(np.ascontiguousarray(self.image(index)).data)
-        return digest.hexdigest()
+
+class TextPairSource(Source):
+    """Texts and the texts that match them."""
+
+    @abstractmethod
+    def anchor(self, index: int) -> str: ...
+
+    @abstractmethod
+    def positive(self, index: int) -> str: ...
+
+    def texts(self, index: int) -> Sequence[str]:
+        return [self.positive(index)]
+
+    def negatives(self, index: int) -> Sequence[str]:
+        return ()
+
+
+class AnySource(PairSource, TextPairSource):
+    """Serves the kind of pair that `data.kind` names."""
+
+    def caption(self, index: int) -> str:
+        return self.texts(index)[0]
+
+    def positive(self, index: int) -> str:
+        return self.texts(index)[0]
 
 
 class Splits(NamedTuple):
-    train: PairSource
-    eval: PairSource | None = None
+    train: Source
+    eval: Source | None = None
 
 
 class LabelledImages(PairSource):
-    """Images in memory, with one caption for each class."""
+    """Images in memory, with one caption for each class: its name in `template`."""
 
-    def __init__(self, images: NDArray[np.uint8], labels: NDArray[np.integer], captions: Sequence[str]) -> None:
+    def __init__(
+        self, images: NDArray[np.uint8], labels: NDArray[np.integer], names: Sequence[str], template: str
+    ) -> None:
         self._images = images
         self._labels = labels
-        self._captions = captions
-        self.class_prompts = [[caption] for caption in captions]
+        self._captions = [template.replace("{}", name) for name in names]
+        self.class_names = names
+        self.class_prompts = [[caption] for caption in self._captions]
 
     def __len__(self) -> int:
         return len(self._images)
@@ -85,33 +145,42 @@ class LabelledImages(PairSource):
 
 def open_splits(config: DataConfig) -> Splits:
     splits = resolve_target("data", config._target_, config.args)(config, **config.args)
-    if not isinstance(splits, Splits):
+    kind = TextPairSource if config.kind == "text" else PairSource
+    if not isinstance(splits, Splits) or not all(isinstance(part, kind) for part in splits if part is not None):
         raise ConfigError(
             "data._target_",
-            f"data._target_={config._target_} returned a {type(splits).__name__}. It must return isograd.data.Splits.",
+            f"data._target_={config._target_} must return isograd.data.Splits, "
+            f"and under data.kind={config.kind} each must be a {kind.__name__}.",
         )
     if splits.eval and splits.eval.class_prompts:
         _check_classes(splits.eval)
     return splits
 
 
-def _check_classes(source: PairSource) -> None:
+def _check_classes(source: Source) -> None:
     """Now, because evaluation may come only after all the training."""
     if any(isinstance(prompts, str) or not prompts for prompts in source.class_prompts):
         raise IsogradError("The reader's class_prompts must hold a list of one or more captions for each class.")
     classes = len(source.class_prompts)
-    for index in spread(len(source), 100_000):
-        if not 0 <= (label := source.label(index)) < classes:
-            raise IsogradError(f"The reader labels evaluation sample {index} as {label}, but has {classes} classes.")
+    for index in spread(len(source), 10_000):
+        with suppress(BadSample):
+            if not 0 <= (label := source.label(index)) < classes:
+                raise IsogradError(
+                    f"The reader labels evaluation sample {index} as {label}, but has {classes} classes."
+                )
 
 
 def refuse_paths(config: DataConfig, dataset: str, *keys: str) -> None:
     """A built-in dataset must not let the user believe that it reads their files."""
-    for key in keys:
-        if getattr(config, key) is not None:
+    for key in (*keys, "mix"):
+        if getattr(config, key):
             raise ConfigError(
-                f"data.{key}", f"data.{key} is set, but {dataset} does not read it. Use +experiment=clip for a table."
+                f"data.{key}", f"data.{key} is set, but {dataset} does not read it. Use data=files for your own."
             )
+
+
+def in_templates(names: Sequence[str], templates: Sequence[str]) -> list[list[str]]:
+    return [[template.replace("{}", name) for template in templates] for name in names]
 
 
 def spread(size: int, most: int) -> range:

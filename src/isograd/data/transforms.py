@@ -6,11 +6,11 @@ from typing import Any
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
 
 from isograd.config.schema import DataConfig
+from isograd.data.mmcv_transforms import MmcvTransforms
 from isograd.data.randomness import derive_key, uniform_draws
-from isograd.data.sources import Image, PairSource
+from isograd.data.sources import Image
 from isograd.errors import ConfigError, IsogradError
 
 _DRAWS_PER_IMAGE = 7
@@ -18,36 +18,35 @@ _MAX_STRETCH = 4 / 3
 
 
 class ImageTransform:
-    def __init__(self, processor: Any, side: int, config: DataConfig, seed: int) -> None:
+    def __init__(self, processor: Any, side: int | None, config: DataConfig, seed: int) -> None:
+        """`side` is None if the model takes whatever its processor makes."""
         self._processor = processor
-        self._side = side
         self._config = config
         self._seed = seed
-        noise = np.random.default_rng(0).integers(0, 256, (side, side + 8, 3), dtype=np.uint8)
-        if (shape := self._processed(noise).shape[:2]) != (side, side):
+        noise = np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8)
+        height, width = self._processed(noise).shape[:2]
+        self.side = side or height
+        if (height, width) != (self.side, self.side):
             raise ConfigError(
                 "model.path",
-                f"The model takes {side} x {side} images, but its processor makes {shape[0]} x {shape[1]}. "
+                f"The model takes {self.side} x {self.side} images, but its processor makes {height} x {width}. "
                 "Correct the size and crop_size of its image processor.",
             )
-        square = noise[:, :side]
+        square = np.random.default_rng(0).integers(0, 256, (self.side, self.side, 3), dtype=np.uint8)
         self._keeps_fitting_images = np.array_equal(self._processed(square), square)
+        self._listed = MmcvTransforms(config.transforms) if config.transforms else None
+        if self._listed is not None:
+            self._listed(square, key=0)  # so that a mistake in the list shows at start
 
-    def __call__(self, source: PairSource, samples: NDArray[np.int64], epoch: int | None) -> NDArray[np.uint8]:
-        """[samples, 3, side, side]. Augmented by (seed, epoch, sample), unless `epoch` is None."""
-        draws = None
+    def __call__(self, image: Image, index: int, epoch: int | None) -> Image:
+        """[side, side, 3]. Augmented by (seed, epoch, index), unless `epoch` is None."""
+        image, fits = _as_rgb(image, index), self._keeps_fitting_images
         if epoch is not None and self._config.augment:
             key = derive_key(self._seed, "augment", epoch)
-            draws = uniform_draws(key, samples, _DRAWS_PER_IMAGE).tolist()
-        pixels = np.empty((len(samples), 3, self._side, self._side), np.uint8)
-        for row, sample in enumerate(samples.tolist()):
-            image = _as_rgb(source.image(sample), sample)
-            if draws is not None:
-                image = self._augmented(image, draws[row])
-            elif not (self._keeps_fitting_images and image.shape[:2] == (self._side, self._side)):
-                image = self._processed(image)
-            pixels[row] = image.transpose(2, 0, 1)
-        return pixels
+            if self._listed is None:
+                return self._augmented(image, uniform_draws(key, index, _DRAWS_PER_IMAGE))
+            image, fits = _as_rgb(self._listed(image, derive_key(key, index)), index), True
+        return image if fits and image.shape[:2] == (self.side, self.side) else self._processed(image)
 
     def _processed(self, image: Image) -> Image:
         batch = self._processor(
@@ -62,16 +61,16 @@ class ImageTransform:
     def _augmented(self, image: Any, draws: Sequence[float]) -> Image:
         *crop_draws, flip, across, down = draws
         image = _crop(image, self._config.min_crop_area, *crop_draws)
-        size = (self._side, self._side)
+        size = (self.side, self.side)
         if image.shape[:2] != size:
-            shrinks = min(image.shape[:2]) > self._side
+            shrinks = min(image.shape[:2]) > self.side
             image = cv2.resize(image, size, interpolation=cv2.INTER_AREA if shrinks else cv2.INTER_CUBIC)
         if self._config.flip and flip < 0.5:
             image = cv2.flip(image, 1)
-        if reach := round(self._config.shift * self._side):
+        if reach := round(self._config.shift * self.side):
             padded = cv2.copyMakeBorder(image, reach, reach, reach, reach, cv2.BORDER_CONSTANT, value=0)
             top, left = int(down * (2 * reach + 1)), int(across * (2 * reach + 1))
-            image = padded[top : top + self._side, left : left + self._side]
+            image = padded[top : top + self.side, left : left + self.side]
         return image
 
 

@@ -11,6 +11,9 @@ from isograd.engine.run_folder import RunFolder
 from isograd.engine.runs import read_run
 from isograd.errors import ConfigError, IsogradError
 
+_ORIGINS = ("model.path", "model.vision_path", "model.text_path", "checkpoint.init_from")
+_SHAPES = ("model.arch", "model.lora.rank", "model.lora.alpha", "model.lora.targets", "data.kind")  # of stored weights
+
 log = logging.getLogger(__name__)
 
 
@@ -52,24 +55,24 @@ def require_same_experiment(manifest: Manifest, config: Config, data: str | None
     if decays and total_steps < manifest.total_steps:
         changes["train.steps"] = f"train.steps: {manifest.total_steps} -> {total_steps}, which shortens the schedule"
     _require_allowed(changes, config)
-    for change in changes.values():
-        log.warning("Changed from step %d on, as checkpoint.allow_changes permits. %s", step + 1, change)
+    for key, change in changes.items():
+        effect = "The optimiser starts with no state." if key == "optim._target_" else f"It holds from step {step + 1}."
+        log.warning(
+            "Allowed to change: %s. %s", change, "The model stays the checkpoint's." if key in _ORIGINS else effect
+        )
     if decays and total_steps > manifest.total_steps:
         log.info("The run grows from %d to %d steps, and its schedule with it.", manifest.total_steps, total_steps)
 
 
 def _refused(changes: dict[str, str], config: Config) -> list[str]:
-    """The weights have the shape that they have, whatever is allowed."""
-    return [
-        key for key in changes if is_under(key, ["model.arch"]) or not is_under(key, config.checkpoint.allow_changes)
-    ]
+    return [key for key in changes if is_under(key, _SHAPES) or not is_under(key, config.checkpoint.allow_changes)]
 
 
 def _require_allowed(changes: dict[str, str], config: Config) -> None:
     if refused := _refused(changes, config):
         lines = [f"{config.run_dir} holds a different experiment, so it is not resumed:", *map(changes.get, refused)]
         advice = "Choose a new run_dir"
-        if not any(is_under(key, ["model.arch"]) for key in refused):
+        if not any(is_under(key, _SHAPES) for key in refused):
             allowed = ",".join([*config.checkpoint.allow_changes, *refused])
             advice += f", or go on all the same with 'checkpoint.allow_changes=[{allowed}]'"
         raise IsogradError("\n  ".join(map(str, lines)) + f"\n{advice}.")

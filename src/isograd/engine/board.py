@@ -5,6 +5,7 @@ import math
 import os
 import shutil
 import textwrap
+import threading
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from torch.nn.functional import interpolate
 from torch.utils.tensorboard import SummaryWriter
 
 from isograd.config.schema import Config, settings
+from isograd.errors import NoRoom, in_plain_words
 from isograd.tasks.interface import Preview
 
 _SHEET_COLUMNS, _SHEET_ROWS = 4, 3
@@ -30,6 +32,7 @@ class Board:
     def __init__(self, folder: Path, config: Config, first_step: int, kept: Mapping[str, int]) -> None:
         """`kept` is `event_sizes` from before `first_step` was recorded."""
         self._folder = folder
+        self._outer_hook, threading.excepthook = threading.excepthook, self._on_thread_error
         _cut_back(folder, first_step, kept)
         # A TensorBoard that is running has read the later steps already, and forgets them at this mark.
         self._writer = SummaryWriter(str(folder), purge_step=first_step, flush_secs=5, max_queue=1000)
@@ -45,20 +48,26 @@ class Board:
 
     def show(self, preview: Preview, step: int, project: bool) -> None:
         shown = min(len(preview.captions), _SHEET_COLUMNS * _SHEET_ROWS)
-        self._writer.add_image("samples/best_captions", _contact_sheet(preview, shown), step, dataformats="HWC")
+        if preview.images is not None:
+            sheet = _contact_sheet(preview, preview.images[:shown])
+            self._writer.add_image("samples/best_captions", sheet, step, dataformats="HWC")
+        asked = [f"{_one_line(anchor)}\n    " for anchor in preview.anchors] if preview.anchors else [""] * shown
         # The sheet's font knows only Latin letters, and cuts long captions.
+        answers = zip(asked[:shown], map(_one_line, preview.best_captions), preview.captions, strict=False)
         listing = "\n".join(
-            f"{n + 1:2}. best: {_one_line(preview.best_captions[n])}\n    true: {_one_line(preview.captions[n])}"
-            for n in range(shown)
+            f"{number:2}. {anchor}best: {best}\n    true: {_one_line(true)}"
+            for number, (anchor, best, true) in enumerate(answers, 1)
         )
         self._writer.add_text("samples/captions", f"<pre>{html.escape(listing)}</pre>", step)
         if project:
             self._writer.add_embedding(
                 preview.embeddings,
-                metadata=[_one_line(caption) for caption in preview.captions],
-                label_img=interpolate(preview.images.float() / 255, _THUMBNAIL, mode="area"),
+                metadata=[_one_line(caption) for caption in preview.anchors or preview.captions],
+                label_img=None
+                if preview.images is None
+                else interpolate(preview.images / 255, _THUMBNAIL, mode="area"),
                 global_step=step,
-                tag="images",
+                tag="anchors" if preview.anchors else "images",
             )
 
     def event_sizes(self) -> dict[str, int]:
@@ -66,7 +75,15 @@ class Board:
         return {file.name: file.stat().st_size for file in self._folder.glob(_EVENT_FILES)}
 
     def close(self) -> None:
-        self._writer.close()
+        try:
+            self._writer.close()
+        finally:
+            threading.excepthook = self._outer_hook
+
+    def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:
+        """The writer's next call raises the same error, and that one is put in words."""
+        if not (failure.exc_value and isinstance(in_plain_words(failure.exc_value), NoRoom)):
+            self._outer_hook(failure)
 
 
 def _cut_back(folder: Path, first_step: int, kept: Mapping[str, int]) -> None:
@@ -82,14 +99,14 @@ def _cut_back(folder: Path, first_step: int, kept: Mapping[str, int]) -> None:
 
 
 @torch.no_grad()
-def _contact_sheet(preview: Preview, count: int) -> np.ndarray:
+def _contact_sheet(preview: Preview, images: torch.Tensor) -> np.ndarray:
     """Images over their best captions: green where that is the true one, else red."""
-    size = (_SHEET_COLUMNS * _CELL_WIDTH, math.ceil(count / _SHEET_COLUMNS) * _CELL_HEIGHT)
+    size = (_SHEET_COLUMNS * _CELL_WIDTH, math.ceil(len(images) / _SHEET_COLUMNS) * _CELL_HEIGHT)
     sheet = PIL.Image.new("RGB", size, "white")
     pen, font = PIL.ImageDraw.Draw(sheet), PIL.ImageFont.load_default(12)
-    for n in range(count):
+    for n, image in enumerate(images):
         left, top = n % _SHEET_COLUMNS * _CELL_WIDTH + 6, n // _SHEET_COLUMNS * _CELL_HEIGHT + 6
-        picture = PIL.Image.fromarray(preview.images[n].permute(1, 2, 0).numpy())
+        picture = PIL.Image.fromarray(image.permute(1, 2, 0).numpy())
         sheet.paste(picture.resize((_PICTURE, _PICTURE), PIL.Image.Resampling.BOX), (left, top))
         best = preview.best_captions[n]
         colour = "darkgreen" if best == preview.captions[n] else "firebrick"

@@ -5,6 +5,7 @@ import math
 import signal
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.optim import Optimizer
 
 from isograd.comm import object_group, world_size
 from isograd.config.schema import Config
+from isograd.engine.bad_samples import BadSamples
 from isograd.engine.checkpoints.manifest import Progress
 from isograd.engine.checkpoints.saving import Checkpoints
 from isograd.engine.optimizer import learning_rate
@@ -29,6 +31,11 @@ STEP_METRICS = ("loss", "grad_norm")
 log = logging.getLogger(__name__)
 
 
+@dataclass
+class _Interrupted(Exception):
+    number: int
+
+
 @dataclass(frozen=True)
 class Loop:
     """Collective."""
@@ -40,40 +47,43 @@ class Loop:
     config: Config
     total_steps: int
     export: Path
+    bad_samples: BadSamples
 
     def run(self, progress: Progress | None) -> Stopped | None:
         """From the start or from `progress`, to the end or to a request to stop."""
-        if progress:
-            self._conclude(progress)
-        steps = range(progress.step + 1 if progress else 1, self.total_steps + 1)
-        started = time.perf_counter()
-        for step, batch in zip(steps, self.task.batches(steps), strict=True):
-            if progress and step == steps[0]:
-                self._rehearse(batch, step)
-            progress = self._train(batch, step, progress.skipped_in_a_row if progress else 0, started)
-            if step == steps[0]:
-                self.checkpoints.require_storable()
-            stop = self._agree_on_stopping()
-            if stop or self.checkpoints.due(step):
-                self.checkpoints.save(progress)  # first, so that a bad evaluation file cannot cost the model
-            if stop:
-                self.recorder.record(progress.row)
-                self.checkpoints.writer.finish()
-                return Stopped(stop, f"Stopped by {signal.Signals(stop).name} after step {step}, which is saved.")
-            self._conclude(progress)
+        try:
+            if progress:
+                self.bad_samples.take_up(progress)
+                self._conclude(progress)
+            steps = range(progress.step + 1 if progress else 1, self.total_steps + 1)
             started = time.perf_counter()
+            note_progress()
+            for step, batch in zip(steps, self.task.batches(steps), strict=True):
+                progress = self._train(batch, step, progress, first=step == steps[0], started=started)
+                if self.checkpoints.due(step):
+                    self.checkpoints.save(progress)  # first, so that a bad evaluation file cannot cost the model
+                self._conclude(progress)
+                started = time.perf_counter()
+        except _Interrupted as interruption:
+            assert progress is not None
+            self.checkpoints.writer.finish()
+            name = signal.Signals(interruption.number).name
+            return Stopped(interruption.number, f"Stopped by {name} after step {progress.step}, which is saved.")
         self.checkpoints.writer.finish()
         return None
 
-    def _train(self, batch: Any, step: int, skipped_in_a_row: int, started: float) -> Progress:
+    def _train(self, batch: Any, step: int, before: Progress | None, first: bool, started: float) -> Progress:
+        samples = self.bad_samples.admit(step, self.task.skipped_in(batch))
+        if first and before:
+            self._rehearse(batch, step)
         report = self.task.accumulate_gradient(batch, step)
+        skipped_in_a_row = before.skipped_in_a_row if before else 0
         parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         # The norm is global, so all ranks take the same branch.
         grad_norm = clip_grad_norm_(parameters, self.config.optim.clip_norm).item()
-        lr = learning_rate(self.config.optim, step, self.total_steps)
         if math.isfinite(grad_norm):
             for group in self.optimizer.param_groups:
-                group["lr"] = lr
+                group["lr"] = learning_rate(self.config.optim, step, self.total_steps, group["peak_lr"])
             self.optimizer.step()
             self.task.after_update()
             skipped_in_a_row = 0
@@ -82,28 +92,34 @@ class Loop:
             skipped_in_a_row += 1
         self.optimizer.zero_grad()
         note_progress()
+        if first:
+            self.checkpoints.require_storable()
 
-        row = {"step": step, "loss": report.loss.item(), "grad_norm": grad_norm, "lr": lr, "samples": report.samples}
+        lr = learning_rate(self.config.optim, step, self.total_steps)
+        row = {"step": step, "loss": report.loss.item(), "grad_norm": grad_norm, "lr": lr, "samples": samples}
         row |= {name: value.item() for name, value in report.extras.items()}
-        row |= {"samples_per_s": report.samples / (time.perf_counter() - started), "skipped": skipped_in_a_row > 0}
+        row |= {"samples_per_s": samples / (time.perf_counter() - started), "skipped": skipped_in_a_row > 0}
         if skipped_in_a_row >= self.config.train.max_skipped_steps:
             self.recorder.record(row)
             raise _diverged(step, skipped_in_a_row)
         every = self.config.eval.every
-        return Progress(step, row, step == self.total_steps or bool(every and step % every == 0), skipped_in_a_row)
+        evaluates = step == self.total_steps or bool(every and step % every == 0)
+        return Progress(step, row, evaluates, skipped_in_a_row, self.bad_samples.count, self.bad_samples.first_few)
 
     def _conclude(self, progress: Progress) -> None:
         """All of a step that comes after its checkpoint, and that a resumed run therefore does again."""
         row, last = dict(progress.row), progress.step == self.total_steps
         evaluates = progress.evaluates or last
+        heed_requests = partial(self._heed_requests, progress)
         try:
+            heed_requests()
             if last:
                 self.task.export(self.export)
             if evaluates:
-                row |= {f"eval/{name}": score for name, score in self.task.evaluate().items()}
+                row |= {f"eval/{name}": score for name, score in self.task.evaluate(heed_requests).items()}
             self.checkpoints.judge(progress, row)
-            if evaluates:
-                self.recorder.show(self.task.preview(), progress.step, last)
+            if evaluates and (preview := self.task.preview()):
+                self.recorder.show(preview, progress.step, last)
         finally:
             self.recorder.record(row)
 
@@ -113,15 +129,18 @@ class Loop:
             self.task.accumulate_gradient(batch, step)
             self.optimizer.zero_grad()
 
-    def _agree_on_stopping(self) -> int:
-        """The signal that any rank has got, or 0. A save that has failed raises here, on all ranks at once."""
+    def _heed_requests(self, progress: Progress) -> None:
+        """If any rank has got a signal, all save and stop. A save that has failed raises here, on all at once."""
         news = torch.tensor([requested(), self.checkpoints.writer.failed])
         if world_size() > 1:
             dist.all_reduce(news, dist.ReduceOp.MAX, object_group())
         stop, failed = news.tolist()
         if failed:
             self.checkpoints.writer.finish()
-        return stop
+        if stop:
+            if not self.checkpoints.holds(progress.step):
+                self.checkpoints.save(progress)
+            raise _Interrupted(stop)
 
 
 def _diverged(step: int, skipped: int) -> IsogradError:

@@ -4,6 +4,7 @@ import inspect
 import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from fnmatch import fnmatchcase
 
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -31,12 +32,21 @@ def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
         # One fused kernel cannot take both sharded and plain tensors.
         by_kind = defaultdict(list)
         for name, parameter in parameters.items():
-            by_kind[parameter.ndim >= 2, isinstance(parameter, DTensor)].append((name, parameter))
-        groups = [
-            {"params": members}
-            | ({"weight_decay": config.weight_decay if decays else 0.0} if "weight_decay" in accepted else {})
-            for (decays, _), members in by_kind.items()
-        ]
+            rule = next((n for n, rule in enumerate(config.groups) if fnmatchcase(name, rule["match"])), None)
+            by_kind[rule, parameter.ndim >= 2, isinstance(parameter, DTensor)].append((name, parameter))
+        for number in set(range(len(config.groups))) - {rule for rule, _, _ in by_kind}:
+            tops = ", ".join(dict.fromkeys(name.partition(".")[0] for name in parameters))
+            raise ConfigError(
+                "optim.groups",
+                f"optim.groups: {config.groups[number]['match']} is the first match of no trained parameter. "
+                f"Their names start with: {tops}.",
+            )
+        groups = []
+        for (rule, decays, _), members in by_kind.items():
+            own = {"lr": config.lr, "weight_decay": config.weight_decay} | ({} if rule is None else config.groups[rule])
+            groups.append({"params": members, "lr": own["lr"], "peak_lr": own["lr"]})
+            if "weight_decay" in accepted:
+                groups[-1]["weight_decay"] = own["weight_decay"] if decays else 0.0
         try:
             return target(groups, **options)
         except (TypeError, ValueError) as error:
@@ -45,10 +55,11 @@ def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
     return build
 
 
-def learning_rate(config: OptimConfig, step: int, total_steps: int) -> float:
+def learning_rate(config: OptimConfig, step: int, total_steps: int, peak: float | None = None) -> float:
     """Steps count from 1. Decay would reach 0 just after the last step, so that every step trains."""
+    peak = config.lr if peak is None else peak
     if step <= config.warmup_steps:
-        return config.lr * step / config.warmup_steps
+        return peak * step / config.warmup_steps
     progress = (step - 1 - config.warmup_steps) / (total_steps - config.warmup_steps)
     factor = {"constant": 1.0, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}
-    return config.lr * factor[config.schedule]
+    return peak * factor[config.schedule]

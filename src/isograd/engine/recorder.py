@@ -57,6 +57,8 @@ def recording(
         return
     first_step = resumed.progress.step if resumed else 1
     cut_from(folder.metrics, first_step)
+    if folder.bad_samples.exists():  # a step's are listed before its checkpoint
+        cut_from(folder.bad_samples, first_step + bool(resumed))
     with (
         folder.metrics.open("a", encoding="utf-8") as metrics,
         closing(Board(folder.tensorboard, config, first_step, resumed.events if resumed else {})) as board,

@@ -18,6 +18,7 @@ class RunFolder:
         self.root = Path(root)
         self.config = self.root / "config.yaml"
         self.metrics = self.root / "metrics.jsonl"
+        self.bad_samples = self.root / "bad_samples.jsonl"
         self.result = self.root / "result.json"
         self.tensorboard = self.root / "tensorboard"
         self.checkpoints = CheckpointStore(self.root / "checkpoints")
@@ -25,6 +26,9 @@ class RunFolder:
         self.logs = self.root / "logs"
         self.lock = self.logs / "lock"
         self._facts = self.logs / "start.json"
+
+    def is_a_run(self) -> bool:
+        return self.config.is_file() and (self._facts.is_file() or self.result.is_file())
 
     def in_use(self) -> Path | None:
         """A file that a new run would destroy. An attempt that ended before its first step leaves none."""

@@ -1,44 +1,58 @@
 """Export or evaluate a model that a run has left."""
 
-from collections.abc import Sequence
+import dataclasses
 from pathlib import Path
 
+import torch
+
+from isograd.config.building import from_stored
+from isograd.config.checks import check_adapter_export
 from isograd.config.schema import Config
 from isograd.data.sharing import open_splits_on_node
+from isograd.engine.checkpoints.locating import locate_model
 from isograd.engine.checkpoints.reading import Checkpoint, open_first_whole, open_saved_model
-from isograd.engine.checkpoints.store import DESCRIPTION
 from isograd.engine.console import logging_to
 from isograd.engine.metrics_file import metrics_line
 from isograd.engine.run_folder import RunFolder
 from isograd.errors import ConfigError, IsogradError
 from isograd.launch.process import Process
-from isograd.models.export import export_saved
+from isograd.models.assembly import assemble, fill_weights
+from isograd.models.choosing import choose_blueprint
+from isograd.models.export import export_model
 from isograd.tasks.contrastive.encoders import Encoders
+from isograd.tasks.contrastive.evaluation import Evaluator, score_names
 
 
-def export(candidates: Sequence[Path], out: Path | None, dtype: str | None) -> None:
+def export(folder: Path, step: str | None, out: Path | None, dtype: str | None, lora: str | None) -> None:
     """In one process."""
     with logging_to(None, console=True):
-        checkpoint = open_first_whole(candidates)
+        checkpoint = open_first_whole(locate_model(folder, step))
+    config = from_stored(checkpoint.manifest.config)
+    adapters = dataclasses.replace(config.model.lora, export=lora or config.model.lora.export)
+    config = dataclasses.replace(
+        config, model=dataclasses.replace(config.model, dtype=dtype or config.model.dtype, lora=adapters)
+    )
+    check_adapter_export(config)
+    assembly = assemble(choose_blueprint(config, None, checkpoint.saved), config)
+    fill_weights(assembly, config, checkpoint.saved, torch.device("cpu"))
     out = out or _default_folder(checkpoint)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise IsogradError(f"{out} exists already. Choose another folder with --out.")
-    dtype = dtype or checkpoint.manifest.config["model"]["dtype"]
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
-        export_saved(checkpoint.folder / DESCRIPTION, checkpoint.fill, out, dtype)
+        export_model(assembly, config.model, out)
     except OSError as error:
         raise IsogradError(f"{out} cannot be written: {error.strerror}.") from error
     print(f"Step {checkpoint.manifest.progress.step} is exported to {out}")
 
 
-def evaluate(candidates: Sequence[Path], config: Config, process: Process) -> None:
+def evaluate(folder: Path, step: str | None, config: Config, process: Process) -> None:
     """Print the scores as one line of JSON. Collective."""
     with logging_to(None, console=process.is_main):
-        config, fill = open_saved_model(config, candidates)
-        if not (source := open_splits_on_node(config.data).eval):
+        if not score_names(splits := open_splits_on_node(config.data), config):
             raise ConfigError("data.eval_path", "There is no evaluation data. Set data.eval_path.")
-        scores = Encoders(config, process, source, fill).evaluator.scores(source)
+        encoders = Encoders(config, process, splits.train, open_saved_model(folder, step, config))
+        scores = Evaluator(encoders, splits, config).scores()
     if process.is_main:
         print(metrics_line({f"eval/{name}": score for name, score in scores.items()}), end="", flush=True)
 

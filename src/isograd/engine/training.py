@@ -15,6 +15,7 @@ from isograd.config.building import to_yaml
 from isograd.config.schema import Config
 from isograd.disk import remove_partial_folders
 from isograd.engine.admission import require_fresh_start, require_same_experiment
+from isograd.engine.bad_samples import BadSamples
 from isograd.engine.checkpoints.reading import Checkpoint, open_first_whole, open_initial_model
 from isograd.engine.checkpoints.saving import Checkpoints
 from isograd.engine.checkpoints.state import OptimizerState
@@ -34,7 +35,6 @@ from isograd.tasks.contrastive.task import ContrastiveTask
 from isograd.tasks.interface import Task
 
 _FILE_DELAY_S = 30.0  # a network file system may show another node's file late
-_LAST_SAVE_S = 60.0
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +49,9 @@ def train(config: Config, process: Process) -> None:
         on_main(lambda: stack.enter_context(holding(run.folder.lock)))
         stack.enter_context(logging_to(run.folder.logs / f"rank{process.rank}.log", console=process.is_main))
         try:
-            stop = run.train(stack)
+            on_main(partial(shutil.rmtree, run.folder.logs / "stall", ignore_errors=True))
+            with watching(process, config.cluster.timeout_s, run.folder.logs, run.report):
+                stop = run.train(stack)
         except BaseException as error:
             run.report(error)
             raise
@@ -75,8 +77,7 @@ class _Run:
         log.info("Run folder: %s", folder.root)
         build_optimizer = optimizer_factory(config.optim)
         checkpoint = self._own_checkpoint()
-        task_config, fill = checkpoint.as_model_of(config) if checkpoint else open_initial_model(config)
-        task = ContrastiveTask(task_config, self._process, fill)
+        task = ContrastiveTask(config, self._process, checkpoint.saved if checkpoint else open_initial_model(config))
         _require_known_metric(config.checkpoint.best, task)
         total_steps = config.train.steps or (config.train.epochs or 0) * task.steps_per_epoch
         optimizer = build_optimizer(task.named_parameters())
@@ -91,12 +92,20 @@ class _Run:
             checkpoints = Checkpoints(
                 config, task, state, recorder, total_steps, resumed.progress.step if resumed else 0
             )
-            loop = Loop(task, optimizer, recorder, checkpoints, config, total_steps, folder.export)
+            loop = Loop(
+                task,
+                optimizer,
+                recorder,
+                checkpoints,
+                config,
+                total_steps,
+                folder.export,
+                BadSamples(folder.bad_samples, config),
+            )
             try:
-                with watching(self._process, config.cluster.timeout_s, folder.logs, self.report):
-                    stop = loop.run(resumed.progress if resumed else None)
+                stop = loop.run(resumed.progress if resumed else None)
             except Exception:
-                checkpoints.writer.close(_LAST_SAVE_S)
+                checkpoints.writer.close(config.cluster.timeout_s)
                 raise
             checkpoints.writer.close(0)
         if stop is None:
@@ -136,7 +145,6 @@ class _Run:
         def start() -> str:
             for parent in (self.folder.root, self.folder.checkpoints.root):
                 remove_partial_folders(parent)
-            shutil.rmtree(self.folder.logs / "stall", ignore_errors=True)
             self.folder.start(
                 to_yaml(self._config), describe_run(self._ranks) | {"attempt": (name := uuid.uuid4().hex)}
             )

@@ -6,15 +6,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from isograd.comm import gather_objects
+from isograd.comm import gather_objects, is_main
+from isograd.comm.agreeing import on_main
 from isograd.config.schema import Config
 from isograd.engine.checkpoints.reading import open_initial_model
 from isograd.engine.comparison import ENTRY_TOLERANCE, TENSOR_TOLERANCE, Comparison, compare_gradients
 from isograd.engine.console import logging_to
 from isograd.errors import IsogradError
 from isograd.launch.process import Process
-from isograd.models.clip import Fill
+from isograd.models.assembly import assemble
 from isograd.parallel.data_parallel import whole
+from isograd.parallel.storage import allocate, names_by_tensor
 from isograd.tasks.contrastive.task import ContrastiveTask
 from isograd.tasks.plain_reference import plain_gradient
 
@@ -59,25 +61,26 @@ def judge(config: Config, process: Process) -> Verdict:
         model=dataclasses.replace(config.model, dropout=0.0),
         train=dataclasses.replace(config.train, precision="fp32"),
     )
-    config, saved = open_initial_model(config)
-    loss, gradient = _fast_gradient(config, process, saved)
-    verdict = None
-    if process.is_main:
-        plain_loss, plain = plain_gradient(config, torch.device(process.device), saved)
-        verdict = Verdict(loss, plain_loss, compare_gradients(gradient, plain))
-    shared = gather_objects(verdict)[0]
-    assert shared is not None
-    return shared
-
-
-def _fast_gradient(config: Config, process: Process, saved: Fill | None) -> tuple[float, dict[str, Tensor]]:
-    task = ContrastiveTask(config, process, saved)
+    task = ContrastiveTask(config, process, open_initial_model(config))
+    weights = _on_main_rank({names[0]: tensor for tensor, names in names_by_tensor(task.model).items()})
     (batch,) = task.batches(range(1, 2))
+    if len(skipped := [bad for own in gather_objects(batch.skipped) for bad in own]) == config.train.batch_size:
+        raise IsogradError(f"Step 1 has no sample left. The first is {skipped[0]}.")
     loss = task.accumulate_gradient(batch, step=1).loss.item()
-    gradient = {}
-    for name, parameter in task.named_parameters().items():
-        if parameter.grad is not None:
-            gathered = whole(parameter.grad)
-            if process.is_main:
-                gradient[name] = gathered.cpu()
-    return loss, gradient
+    gradient = _on_main_rank({name: p.grad for name, p in task.named_parameters().items() if p.grad is not None})
+
+    def judge_on_main() -> Verdict:
+        plain = assemble(task.encoders.assembly.blueprint, config)
+        allocate(plain.model, torch.device(process.device))
+        for tensor, names in names_by_tensor(plain.model).items():
+            tensor.detach().copy_(weights.pop(names[0]))
+        plain_loss, expected = plain_gradient(config, task.splits.train, plain.blueprint, plain.model)
+        return Verdict(loss, plain_loss, compare_gradients(gradient, expected))
+
+    return on_main(judge_on_main)
+
+
+def _on_main_rank(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Whole, on the CPU. Collective."""
+    gathered = ((name, whole(tensor)) for name, tensor in tensors.items())
+    return {name: tensor.cpu() for name, tensor in gathered if is_main()}

@@ -28,7 +28,9 @@ def requeue_if_due(signal_number: int, most: int) -> tuple[bool, str]:
     if "SLURM_ARRAY_TASK_ID" in os.environ:  # the last task's own id is also that of the whole array
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     try:
-        facts = dict(re.findall(r"(?<!\S)(JobState|Reason|Restarts|PreemptTime)=(\S+)", _scontrol("show", "job", job)))
+        facts = dict(
+            re.findall(r"(?<!\S)(JobState|Reason|Restarts|PreemptTime|EndTime)=(\S+)", _scontrol("show", "job", job))
+        )
         if int(facts.get("Restarts", 0)) > restarts():
             return True, f"Slurm has requeued job {job}."
         if not _is_slurms_doing(facts, signal_number):
@@ -45,7 +47,8 @@ def _is_slurms_doing(facts: dict[str, str], signal_number: int) -> bool:
     """scancel sends the same signal as pre-emption and the time limit, but ends the job's RUNNING state first."""
     if facts.get("JobState") == "RUNNING":
         return signal_number in WARNINGS or facts.get("PreemptTime", "None") != "None"
-    return facts.get("Reason") == "TimeLimit" or facts.get("JobState") == "TIMEOUT"
+    without_grace = facts.get("PreemptTime", "None") == facts.get("EndTime")
+    return without_grace or facts.get("Reason") == "TimeLimit" or facts.get("JobState") in ("TIMEOUT", "PREEMPTED")
 
 
 def _scontrol(*words: str) -> str:

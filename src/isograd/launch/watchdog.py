@@ -48,6 +48,7 @@ def watching(
     """Watch the calling thread. `logs/stall` must not exist at first."""
     watchdog = _Watchdog(process, timeout_s, logs, on_stall, threading.get_ident(), threading.Event())
     thread = threading.Thread(target=watchdog.run, name="watchdog", daemon=True)
+    _progress.clear()
     thread.start()
     try:
         yield
@@ -80,7 +81,8 @@ class _Watchdog:
 
     def _await_stall(self) -> bool:
         # Ticks are counted and not timed, so a laptop's sleep is no stall.
-        tick_s, idle_s = min(self.timeout_s / 50, _LONGEST_TICK_S), 0.0
+        tick_s, idle_s, entered = min(self.timeout_s / 50, _LONGEST_TICK_S), 0.0, _collectives_entered()
+        armed = self.process.world_size > 1  # a lone process may take its time to start, as nobody waits for it
         with (self.logs / f"rank{self.process.rank}.log").open("a") as log:
             try:
                 while idle_s < _PATIENCE * self.timeout_s and not (self.logs / "stall").exists():
@@ -88,7 +90,9 @@ class _Watchdog:
                     faulthandler.dump_traceback_later(_PATIENCE * self.timeout_s, file=log)
                     if self.dismissed.wait(tick_s):
                         return False
-                    idle_s = 0.0 if _progress.is_set() else idle_s + tick_s
+                    before, entered = entered, _collectives_entered()
+                    armed |= _progress.is_set()
+                    idle_s = idle_s + tick_s if armed and entered == before and not _progress.is_set() else 0.0
                     _progress.clear()
             finally:
                 faulthandler.cancel_dump_traceback_later()

@@ -10,9 +10,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.distributed import ProcessGroup
 
-from isograd.comm.gathering import gather_described
-from isograd.comm.groups import rank, world_size
-from isograd.comm.shares import Shares, describe_shares
+from isograd.comm.groups import world_size
+from isograd.losses.candidates import Pairing, as_scalar, gather_candidates
 from isograd.losses.tiles import negative_logit_tiles
 
 # Logits are kept in base 2, whose exponential is the cheaper one.
@@ -27,6 +26,9 @@ def softmax_contrastive(
     scale: Tensor | float,
     *,
     symmetric: bool = True,
+    negatives: Tensor | None = None,
+    ids: Tensor | None = None,
+    negative_ids: Tensor | None = None,
     group: ProcessGroup | None = None,
     grad_reduction: Literal["mean", "sum"] = "mean",
 ) -> Tensor:
@@ -36,37 +38,17 @@ def softmax_contrastive(
         a, b: This rank's rows, both [n, d]; row i of each is a pair. n may differ by rank, or be 0.
         scale: What multiplies the similarities (not its logarithm). A number or a one-element tensor.
         symmetric: Average a → b and b → a. Otherwise only a → b.
+        negatives: This rank's hard negatives, [m, d] for any m. Every row of `a` is compared with all ranks'.
+        ids, negative_ids: Integers, [n] or [n, k], and [m] or [m, k]. A row is not compared with another pair, or
+            a negative, that has one of its ids. An id below 0 matches nothing.
         grad_reduction: How the caller combines parameter gradients over ranks: "mean" (stock DDP
             and FSDP) or "sum". Either way the combined gradient is the true one, the scale's included.
 
     Returns:
         The global loss, the same on every rank, in float32 (float64 for float64 inputs).
     """
-    if grad_reduction not in ("mean", "sum"):
-        raise ValueError(f'grad_reduction is {grad_reduction!r}. Use "mean" or "sum".')
-    a_shares, b_shares = describe_shares([a, b], group)
-    counts = _pair_counts(a_shares, b_shares)
-    dtype = torch.promote_types(torch.promote_types(a.dtype, b.dtype), torch.float32)
-    scale = torch.as_tensor(scale, dtype=dtype, device=a.device)
-    if scale.numel() != 1:
-        raise ValueError(f"scale must be one number, but has shape {tuple(scale.shape)}.")
-    all_b = b.to(dtype)
-    if len(counts) > 1:
-        all_b = gather_described(all_b, b_shares, group)
-    offset = sum(counts[: rank(group)])
-    grad_factor = len(counts) if grad_reduction == "mean" else 1
-    return _TiledSoftmax.apply(a.to(dtype), all_b, scale.reshape(()), offset, symmetric, group, grad_factor)
-
-
-def _pair_counts(a: Shares, b: Shares) -> list[int]:
-    if a.shapes != b.shapes or any(len(shape) != 2 for shape in a.shapes):
-        raise ValueError(
-            f"a and b must both be [pairs, features]. By rank, a is {list(a.shapes)} and b is {list(b.shapes)}."
-        )
-    counts = a.lengths(0)
-    if sum(counts) == 0:
-        raise ValueError("No rank has a pair, so the mean loss is undefined.")
-    return counts
+    a, columns, pairing = gather_candidates(a, b, negatives, ids, negative_ids, group, grad_reduction)
+    return _TiledSoftmax.apply(a, columns, as_scalar(scale, "scale", a), symmetric, pairing)
 
 
 @dataclass
@@ -115,24 +97,15 @@ class _TiledSoftmax(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        a: Tensor,
-        b: Tensor,
-        scale: Tensor,
-        offset: int,
-        symmetric: bool,
-        group: ProcessGroup | None,
-        grad_factor: int,
-    ) -> Tensor:
-        own = slice(offset, offset + len(a))
+    def forward(ctx: Any, a: Tensor, b: Tensor, scale: Tensor, symmetric: bool, pairing: Pairing) -> Tensor:
+        own, group = pairing.own, pairing.group
         with torch.autocast(a.device.type, enabled=False):
             positive = torch.linalg.vecdot(a, b[own]) * (scale / _LOG_2)
             by_row = _Softmax(positive, positive.clone(), a.new_zeros(len(a)))
             lowest = b.new_full((len(b),), torch.finfo(b.dtype).min)
             by_column = _Softmax(b.new_zeros(len(b)), lowest, b.new_zeros(len(b)))
             by_column.positive[own] = by_column.peak[own] = positive
-            for tile in negative_logit_tiles(a, b, scale / _LOG_2, offset):
+            for tile in negative_logit_tiles(a, b, scale / _LOG_2, pairing):
                 if symmetric:
                     by_column.absorb(tile.logits, tile.columns, dim=0, out=tile.scratch)
                 by_row.absorb(tile.logits, tile.rows, dim=1, out=tile.logits)
@@ -143,29 +116,31 @@ class _TiledSoftmax(torch.autograd.Function):
             if symmetric:
                 by_column.merge_ranks(group)
         if symmetric:
-            total += by_column.losses().sum()
-        terms = len(b) * (2 if symmetric else 1)
+            total += by_column.losses()[: pairing.pairs].sum()  # a hard negative has no match to find
+        terms = pairing.pairs * (2 if symmetric else 1)
         ctx.save_for_backward(a, b, scale)
-        ctx.state = (by_row, by_column if symmetric else None, own, grad_factor / terms)
+        ctx.state = (by_row, by_column if symmetric else None, pairing, pairing.grad_factor / terms)
         return total / terms
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         a, b, scale = ctx.saved_tensors
-        by_row, by_column, own, factor = ctx.state
+        by_row, by_column, pairing, factor = ctx.state
+        own = pairing.own
         wants_a, wants_b, wants_scale = ctx.needs_input_grad[:3]
         row_weight = by_row.inverse_total()
         positive_weight = -by_row.mass * row_weight
         if by_column is not None:
             column_weight = by_column.inverse_total()
+            column_weight[pairing.pairs :] = 0
             positive_weight -= (by_column.mass * column_weight)[own]
 
         with torch.autocast(a.device.type, enabled=False):
             # With G the loss's gradient for the logits, these become G @ b and G.T @ a.
             pull_a, pull_b = positive_weight[:, None] * b[own], torch.zeros_like(b)
             torch.mul(positive_weight[:, None], a, out=pull_b[own])
-            for rows, columns, logits, scratch in negative_logit_tiles(a, b, scale / _LOG_2, own.start):
+            for rows, columns, logits, scratch in negative_logit_tiles(a, b, scale / _LOG_2, pairing):
                 if by_column is not None:
                     _exponentiate(logits, by_column.peak[columns], out=scratch)
                 weights = _exponentiate(logits, by_row.peak[rows, None], out=logits)
@@ -181,4 +156,4 @@ class _TiledSoftmax(torch.autograd.Function):
         grad_scale = (pull_a * a).sum() * upstream if wants_scale else None
         grad_a = pull_a.mul_(upstream * scale) if wants_a else None
         grad_b = pull_b.mul_(upstream * scale) if wants_b else None
-        return grad_a, grad_b, grad_scale, None, None, None, None
+        return grad_a, grad_b, grad_scale, None, None

@@ -6,6 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from isograd.losses.candidates import Pairing
+
 # Rows and columns. A CPU tile must stay in cache; an accelerator's must outlast a kernel launch.
 CPU_TILE = (1024, 2048)
 ACCELERATOR_TILE = (4096, 8192)
@@ -18,8 +20,8 @@ class Tile(NamedTuple):
     scratch: Tensor  # shaped like `logits`
 
 
-def negative_logit_tiles(a: Tensor, b: Tensor, scale: Tensor, offset: int) -> Iterator[Tile]:
-    """Tiles of `scale * a @ b.T`, with -inf where row i meets its positive, column `offset + i`.
+def negative_logit_tiles(a: Tensor, b: Tensor, scale: Tensor, pairing: Pairing) -> Iterator[Tile]:
+    """Tiles of `scale * a @ b.T`, with -inf where a row meets its positive, or a column that shares an id with it.
 
     All tiles share two buffers, which the caller may overwrite.
     """
@@ -33,5 +35,15 @@ def negative_logit_tiles(a: Tensor, b: Tensor, scale: Tensor, offset: int) -> It
             shape = (len(scaled), len(b[columns]))
             logits, scratch = (buffer[: shape[0] * shape[1]].view(shape) for buffer in buffers)
             torch.mm(scaled, b[columns].T, out=logits)
-            logits.diagonal(offset + top - left).fill_(-torch.inf)
+            logits.diagonal(pairing.own.start + top - left).fill_(-torch.inf)
+            if pairing.ids is not None:
+                logits.masked_fill_(_share_an_id(pairing.ids[pairing.own][rows], pairing.ids[columns]), -torch.inf)
             yield Tile(rows, columns, logits, scratch)
+
+
+def _share_an_id(row_ids: Tensor, column_ids: Tensor) -> Tensor:
+    shared = torch.zeros(len(row_ids), len(column_ids), dtype=torch.bool, device=row_ids.device)
+    for of_rows in row_ids.clamp(min=-1).T:
+        for of_columns in column_ids.masked_fill(column_ids < 0, -2).T:
+            shared |= of_rows[:, None] == of_columns
+    return shared

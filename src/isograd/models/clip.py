@@ -1,90 +1,55 @@
-"""transformers' CLIP, from a config or from `model.path`."""
+"""transformers' CLIP and SigLIP, from `model.path` or new."""
 
 import math
-from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
-import torch
 import transformers
-from transformers import AutoConfig, AutoImageProcessor, AutoTokenizer, CLIPConfig, CLIPModel
+from transformers import AutoImageProcessor, AutoModel
 
 from isograd.config.checks import caption_limit
-from isograd.config.schema import Config, ModelConfig, TowerConfig
-from isograd.data.batches import PairTransform
-from isograd.data.captions import CaptionTransform
-from isograd.data.sources import PairSource, spread
-from isograd.data.transforms import ImageTransform
-from isograd.errors import ConfigError, one_line
+from isograd.config.schema import Config, TowerConfig
+from isograd.data.captions import TextSettings
+from isograd.data.sources import BadSample, Source, spread
+from isograd.errors import ConfigError
+from isograd.models.blueprint import Blueprint, Pretrained, read_tokenizer
 from isograd.models.tokenizer import learn_tokenizer
 
+FAMILIES = ("clip", "siglip")
 CAPTIONS_FOR_TOKENIZER = 100_000
+SIGMOID_SCALE, SIGMOID_BIAS = 10.0, -10.0  # where SigLIP starts
 
 _LEGACY_EOS = 2  # a config with this id pools at each row's highest token instead
 
 
-Fill = Callable[[Any], None]
-"""Gives a model, or this rank's part of one, its weights. Not collective."""
+@dataclass(kw_only=True)
+class ClipBlueprint(Blueprint):
+    def build(self) -> Any:
+        model = AutoModel.from_config(self.config, dtype="float32")
+        if self.config.model_type == "siglip":
+            model.logit_scale.data.fill_(math.log(SIGMOID_SCALE))
+            model.logit_bias.data.fill_(SIGMOID_BIAS)
+        return model
+
+    def describe(self, folder: Path) -> None:
+        self._write_config(folder)
+        processor = transformers.SiglipProcessor if self.config.model_type == "siglip" else transformers.CLIPProcessor
+        processor(image_processor=self.image_processor, tokenizer=self.tokenizer).save_pretrained(folder)
 
 
-@dataclass(frozen=True)
-class Clip:
-    model: Any  # a CLIPModel
-    tokenizer: Any
-    image_processor: Any
+def read_clip(config: Config, path: str, model_config: Any) -> ClipBlueprint:
+    tokenizer = read_tokenizer(path, model_config.text_config)
+    image_processor = AutoImageProcessor.from_pretrained(path, trust_remote_code=False)
+    return _blueprint(config, model_config, tokenizer, image_processor, [Pretrained("", "model.path", path)])
 
 
-@dataclass(frozen=True)
-class Blueprint:
-    """All of a CLIP but its weights."""
-
-    config: Any
-    tokenizer: Any
-    image_processor: Any
-
-    def around(self, model: Any) -> Clip:
-        transformers.logging.disable_progress_bar()
-        self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
-        return Clip(model.train(), self.tokenizer, self.image_processor)
-
-
-def choose_blueprint(config: ModelConfig, source: PairSource) -> Blueprint:
-    return read_blueprint(config.path, config.dropout) if config.path else _new_blueprint(config, source)
-
-
-def random_clip(blueprint: Blueprint, seed: int) -> Any:
-    torch.manual_seed(seed)
-    return CLIPModel(blueprint.config)
-
-
-def build_clip(config: Config, source: PairSource, saved: Fill | None = None) -> Clip:
-    """The whole model on the CPU, as transformers builds or loads it. Training never holds it so."""
-    transformers.logging.disable_progress_bar()
-    blueprint = choose_blueprint(config.model, source)
-    if config.model.path and saved is None:
-        model = CLIPModel.from_pretrained(config.model.path, config=blueprint.config, dtype=torch.float32)
-    else:
-        model = random_clip(blueprint, config.seed)
-    if saved is not None:
-        saved(model)
-    if config.loss.scale is not None:
-        model.logit_scale.requires_grad_(False).fill_(math.log(config.loss.scale))
-    return blueprint.around(model)
-
-
-def build_transform(clip: Clip, config: Config) -> PairTransform:
-    text, vision = clip.model.config.text_config, clip.model.config.vision_config
-    max_length = caption_limit(config.data, text.max_position_embeddings)
-    return PairTransform(
-        ImageTransform(clip.image_processor, vision.image_size, config.data, config.seed),
-        CaptionTransform(clip.tokenizer, max_length, _ignores_padding(clip)),
-        text_has_dropout=text.attention_dropout > 0,
-    )
-
-
-def _new_blueprint(config: ModelConfig, source: PairSource) -> Blueprint:
-    arch = config.arch
-    captions = (source.caption(index) for index in spread(len(source), CAPTIONS_FOR_TOKENIZER))
+def new_clip(config: Config, source: Source) -> ClipBlueprint:
+    arch, captions = config.model.arch, list[str]()
+    for index in spread(len(source), CAPTIONS_FOR_TOKENIZER):
+        with suppress(BadSample):
+            captions += source.texts(index)
     tokenizer = learn_tokenizer(captions, arch.vocab_size, arch.context_length)
 
     def tower(shape: TowerConfig) -> dict[str, Any]:
@@ -94,51 +59,52 @@ def _new_blueprint(config: ModelConfig, source: PairSource) -> Blueprint:
             "num_attention_heads": shape.heads,
             "intermediate_size": shape.mlp_width,
             "hidden_act": "gelu",
-            "attention_dropout": config.dropout or 0.0,
-            "projection_dim": arch.embed_dim,
+            "attention_dropout": config.model.dropout or 0.0,
         }
 
-    text = {name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")}
+    text = tower(arch.text) | {
+        name: getattr(tokenizer, name) for name in ("bos_token_id", "eos_token_id", "pad_token_id")
+    }
     text |= {"vocab_size": len(tokenizer), "max_position_embeddings": arch.context_length}
-    vision = {"image_size": arch.image_size, "patch_size": arch.patch_size}
-    model_config = CLIPConfig(
-        text_config=tower(arch.text) | text, vision_config=tower(arch.vision) | vision, projection_dim=arch.embed_dim
+    vision = tower(arch.vision) | {"image_size": arch.image_size, "patch_size": arch.patch_size}
+    square = {"height": arch.image_size, "width": arch.image_size}
+    if arch.family == "siglip":
+        tokenizer.model_input_names = tokenizer.init_kwargs["model_input_names"] = ["input_ids"]
+        siglip = transformers.SiglipConfig(
+            text_config=text | {"projection_size": arch.vision.width}, vision_config=vision
+        )
+        return _blueprint(config, siglip, tokenizer, transformers.SiglipImageProcessor(size=square), [])
+    shared: dict[str, Any] = {"projection_dim": arch.embed_dim}
+    clip = transformers.CLIPConfig(text_config=text | shared, vision_config=vision | shared, **shared)
+    image_processor = transformers.CLIPImageProcessor(size={"shortest_edge": arch.image_size}, crop_size=square)
+    return _blueprint(config, clip, tokenizer, image_processor, [])
+
+
+def _blueprint(
+    config: Config, model_config: Any, tokenizer: Any, image_processor: Any, pretrained: list[Pretrained]
+) -> ClipBlueprint:
+    positions = model_config.text_config.max_position_embeddings
+    max_length = caption_limit(config.data, positions)
+    if model_config.model_type == "siglip":
+        # It reads a caption at the last position, and as released it attends to its padding too.
+        text = TextSettings(max_length, pad_to=positions, masks="attention_mask" in tokenizer.model_input_names)
+    elif _ignores_padding(model_config.text_config.eos_token_id, tokenizer):
+        text = TextSettings(max_length, masks=False)
+    else:
+        text = TextSettings(max_length, pad_to=max_length)
+    return ClipBlueprint(
+        config=model_config,
+        tokenizer=tokenizer,
+        text=text,
+        pretrained=pretrained,
+        image_processor=image_processor,
+        image_side=model_config.vision_config.image_size,
     )
-    image_processor = transformers.CLIPImageProcessor(
-        size={"shortest_edge": arch.image_size}, crop_size={"height": arch.image_size, "width": arch.image_size}
-    )
-    return Blueprint(model_config, tokenizer, image_processor)
 
 
-def read_blueprint(path: str, dropout: float | None) -> Blueprint:
-    def refusal(reason: str) -> ConfigError:
-        return ConfigError("model.path", f"model.path={path} {reason}")
-
-    try:
-        model_config = AutoConfig.from_pretrained(path, trust_remote_code=False)
-        if model_config.model_type != "clip":
-            raise refusal(f"is a {model_config.model_type} model. Only transformers' CLIP can be trained.")
-        if dropout is not None:
-            model_config.text_config.attention_dropout = model_config.vision_config.attention_dropout = dropout
-        tokenizer = AutoTokenizer.from_pretrained(path, trust_remote_code=False)
-        image_processor = AutoImageProcessor.from_pretrained(path, trust_remote_code=False)
-    except ConfigError:
-        raise
-    except Exception as error:  # the Hub, JSON, safetensors and tokenizers each raise their own kinds
-        raise refusal(f"cannot be loaded: {one_line(error)}") from error
-    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
-        raise refusal("has no tokenizer files. Save the model's processor into it.")
-    if len(tokenizer) > (rows := model_config.text_config.vocab_size):
-        raise refusal(f"has a tokenizer of {len(tokenizer)} tokens, but the model embeds only {rows}.")
-    if tokenizer.pad_token_id is None:
-        raise refusal("has a tokenizer with no pad token. Set one and save it again.")
-    return Blueprint(model_config, tokenizer, image_processor)
-
-
-def _ignores_padding(clip: Clip) -> bool:
-    """Attention is causal, so padding matters only if the pooled position can lie in it."""
-    always_present = clip.tokenizer("")["input_ids"]
-    pad, eos = clip.tokenizer.pad_token_id, clip.model.config.text_config.eos_token_id
+def _ignores_padding(eos: int, tokenizer: Any) -> bool:
+    """CLIP's attention is causal, so padding matters only if the pooled position can lie in it."""
+    always_present, pad = tokenizer("")["input_ids"], tokenizer.pad_token_id
     if eos == _LEGACY_EOS:
         return pad <= max(always_present, default=0)
     if eos not in (*always_present, pad):

@@ -1,4 +1,4 @@
-"""Write a model, however it is sharded, as a folder that transformers loads."""
+"""Write a model, however it is sharded, as a folder that transformers or sentence-transformers loads."""
 
 import copy
 import shutil
@@ -7,51 +7,56 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from transformers import CLIPProcessor
 
 from isograd.comm.agreeing import on_main
 from isograd.comm.groups import rank
+from isograd.config.schema import ModelConfig
 from isograd.disk import hidden_beside, publish
-from isograd.models.clip import Clip, Fill, read_blueprint
-from isograd.models.loading import empty_model
+from isograd.models.assembly import Assembly
+from isograd.models.blueprint import Blueprint
+from isograd.models.loading import without_weights
+from isograd.models.lora import import_peft, is_adapter, peft_config
+from isograd.models.towers import towers_of
 from isograd.parallel.data_parallel import whole
-from isograd.parallel.storage import allocate
+from isograd.parallel.storage import names_by_tensor
 
 
-def export_clip(clip: Clip, folder: Path, dtype_name: str) -> None:
+def export_model(assembly: Assembly, config: ModelConfig, folder: Path) -> None:
     """Collective; rank 0 writes. `folder` appears complete or not at all."""
-    dtype = getattr(torch, dtype_name)
-    weights = {}
-    for name, tensor in clip.model.state_dict().items():
+    # Adapters are merged before any rounding, and in place.
+    merges = bool(config.lora.rank)
+    dtype = torch.float32 if merges else getattr(torch, config.dtype)
+    weights: dict[str, Tensor] = {}
+    for tensor, names in names_by_tensor(assembly.model).items():
         gathered = whole(tensor)
         if rank() == 0:
-            weights[name] = gathered.to("cpu", dtype)
-    on_main(partial(_write, clip, weights, folder))
+            weights |= dict.fromkeys(
+                names, gathered.to("cpu", dtype if tensor.is_floating_point() else None, copy=merges)
+            )
+    on_main(partial(_write, assembly.blueprint, weights, config, folder))
 
 
-def export_saved(description: Path, fill: Fill, folder: Path, dtype_name: str) -> None:
-    blueprint = read_blueprint(str(description), dropout=None)
-    allocate(model := empty_model(blueprint.config), torch.device("cpu"))
-    fill(model)
-    export_clip(blueprint.around(model), folder, dtype_name)
-
-
-def describe_clip(clip: Clip, folder: Path) -> None:
-    """All of an export but its weights."""
-    clip.model.config.save_pretrained(folder)
-    CLIPProcessor(image_processor=clip.image_processor, tokenizer=clip.tokenizer).save_pretrained(folder)
-
-
-def _write(clip: Clip, weights: dict[str, Tensor], folder: Path) -> None:
+def _write(blueprint: Blueprint, weights: dict[str, Tensor], config: ModelConfig, folder: Path) -> None:
+    blueprint = copy.copy(blueprint)
+    blueprint.config = copy.deepcopy(blueprint.config)  # saving writes the dtype into it
+    model = without_weights(blueprint.build)
+    model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
+    transformer = blueprint.transformer(model)
+    if config.lora.rank:
+        trained = [tower for side, tower in towers_of(model, blueprint).items() if side not in config.freeze]
+        transformer = import_peft().get_peft_model(transformer, peft_config(config, transformer, trained))
+        for name in filter(is_adapter, weights):
+            model.get_parameter(name).data = weights[name]
+        if config.lora.export == "merged":
+            transformer = transformer.merge_and_unload()
+        else:
+            transformer.peft_config["default"].base_model_name_or_path = config.path
+        model.to(getattr(torch, config.dtype))
     unfinished = hidden_beside(folder)
-    with torch.device("meta"):
-        plain = type(clip.model)(copy.deepcopy(clip.model.config))
-    plain.load_state_dict(weights, assign=True)
     try:
-        describe_clip(clip, unfinished)
-        plain.save_pretrained(unfinished)
-        for file in unfinished.glob("*.safetensors"):  # written for the owner's eyes only
-            shutil.copymode(unfinished / "config.json", file)
+        blueprint.save_weights(model, unfinished, transformer)
+        for file in unfinished.rglob("*.safetensors"):  # written for the owner's eyes only
+            shutil.copymode(unfinished / "tokenizer_config.json", file)
         publish(unfinished, folder)
     finally:
         shutil.rmtree(unfinished, ignore_errors=True)

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from accelerate import init_empty_weights
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup
-from transformers import AutoModel, PreTrainedConfig
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.comm.groups import is_main, route, world_size
@@ -23,9 +23,15 @@ from isograd.parallel.storage import Box, allocate, names_by_tensor, own_part, r
 
 def empty_model(config: PreTrainedConfig, auto_class: Any = AutoModel, dtype: torch.dtype = torch.float32) -> Any:
     """A model whose parameters have no memory. Its ties hold, and its buffers have their values."""
+    return without_weights(partial(auto_class.from_config, config, dtype=dtype, trust_remote_code=False))
+
+
+def without_weights(build: Callable[[], nn.Module]) -> Any:
     with init_empty_weights(include_buffers=False):
-        model = auto_class.from_config(config, dtype=dtype, trust_remote_code=False)
-    model.tie_weights()  # each was registered as a copy
+        model = build()
+    for part in model.modules():
+        if isinstance(part, PreTrainedModel):
+            part.tie_weights()  # each end was registered as a copy
     return model
 
 
@@ -54,11 +60,13 @@ def fill(
     stream: bool,
     device: torch.device,
     group: ProcessGroup | None = None,
+    optional: frozenset[str] = frozenset(),
+    may_have_heads: bool = False,
 ) -> None:
-    """`load_weights` from any weights, which `source` names in messages."""
+    """`load_weights` from any weights, which `source` names in messages. The `optional` ones may be absent."""
     filler = _Filler(model, open_weights, source, device)
     contents = on_main(filler.contents, group)
-    accounted = on_all_ranks(partial(filler.prepare, contents), group)
+    accounted = on_all_ranks(partial(filler.prepare, contents, optional, may_have_heads), group)
     if unexpected := contents.keys() - set().union(*accounted):
         raise IsogradError(f"{source} has no place in the model for {some_of(unexpected)}.")
     if stream and world_size(group) > 1:
@@ -84,13 +92,13 @@ class _Filler:
     def contents(self) -> Mapping[str, Stored]:
         return self._opened().contents
 
-    def prepare(self, contents: Mapping[str, Stored]) -> set[str]:
+    def prepare(self, contents: Mapping[str, Stored], optional: frozenset[str], may_have_heads: bool) -> set[str]:
         persistent = names_by_tensor(self._model)
         for name, buffer in self._model.named_buffers():
             if buffer.is_meta and buffer not in persistent:
                 raise IsogradError(f"The buffer {name} has no values, and no file holds it. Use empty_model.")
         allocate(self._model, self._device)
-        self._match = match_weights(self._model, contents, self._source)
+        self._match = match_weights(self._model, contents, self._source, optional, may_have_heads)
         for name, tensor in self._match.tensors.items():
             # Its scales are stored beside it, so a cast alone would not give the weight.
             if (dtype := contents[name].dtype).is_floating_point and dtype.itemsize == 1:

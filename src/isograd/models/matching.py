@@ -24,15 +24,18 @@ class Match:
     accounted: set[str]  # the stored names that are used, or known to be of no use
 
 
-def match_weights(model: nn.Module, contents: Mapping[str, Stored], source: str) -> Match:
-    """Refuses if any tensor of `model` has no stored one of its shape. `source` names the files."""
+def match_weights(
+    model: nn.Module, contents: Mapping[str, Stored], source: str, optional: frozenset[str], may_have_heads: bool
+) -> Match:
+    """Refuses if a tensor of `model`, unless `optional`, has no stored one of its shape. `source` names the files."""
     stored_as = defaultdict(list)
-    for stored_name, name in _renamed(model, contents).items():
+    renamed = _renamed(model, contents)
+    for stored_name, name in renamed.items():
         stored_as[name].append(stored_name)
     tensors, missing = {}, []
     for tensor, names in names_by_tensor(model).items():
         found = [stored for name in _with_ties(model, names) for stored in stored_as[name]]
-        if not found:
+        if not found and names[0] not in optional:
             missing.append(names[0])
         for name in found:
             if (shape := contents[name].shape) != tensor.shape:
@@ -43,7 +46,14 @@ def match_weights(model: nn.Module, contents: Mapping[str, Stored], source: str)
     if missing:
         raise IsogradError(f"{source} lacks {some_of(missing)}. They would be random.")
     useless = [*_ONCE_PERSISTENT, *(getattr(model, "_keys_to_ignore_on_load_unexpected", None) or ())]
-    return Match(tensors, {name for name in contents if name in tensors or any(re.search(p, name) for p in useless)})
+    accounted = {name for name in contents if name in tensors or any(re.search(p, name) for p in useless)}
+    if may_have_heads:  # what lies outside the encoder, and no surplus layer within it
+        parts = {name.partition(".")[0] for name in model.state_dict()}
+        inside = {
+            name: own.removeprefix(f"{getattr(model, 'base_model_prefix', '')}.") for name, own in renamed.items()
+        }
+        accounted |= {name for name, own in inside.items() if own.partition(".")[0] not in parts}
+    return Match(tensors, accounted)
 
 
 def some_of(names: Iterable[str]) -> str:
@@ -55,7 +65,7 @@ def _renamed(model: nn.Module, stored_names: Iterable[str]) -> dict[str, str]:
     """As `from_pretrained` reads them: older spellings, and the prefix that a model with a head adds."""
     if not isinstance(model, PreTrainedModel):
         return {name: name for name in stored_names}
-    own = dict.fromkeys(_with_ties(model, list(model.state_dict())), True)
+    own = dict.fromkeys(_with_ties(model, [name for names in names_by_tensor(model).values() for name in names]), True)
     renamings = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     return {
         name: name if name in own else rename_source_key(name, renamings, [], model.base_model_prefix, own)[0]

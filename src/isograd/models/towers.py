@@ -1,25 +1,53 @@
-"""Each half of a CLIP as a module of its own, from inputs to unit-length embeddings.
+"""Each half of a model as a module of its own, from inputs to unit-length embeddings.
 
 They share their submodules with the whole model, which keeps the parameter names.
 """
+
+import inspect
+from collections.abc import Iterator
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from isograd.models.clip import Clip
+from isograd.models.blueprint import Blueprint
+from isograd.models.pooling import pool
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class ImageTower(nn.Module):
+class Tower(nn.Module):
+    def __init__(self, encoder: nn.Module, projection: nn.Module | None, pooling: str) -> None:
+        super().__init__()
+        self.encoder = encoder
+        self.projection = nn.Identity() if projection is None else projection
+        self.pooling = pooling
+        self.blocks = list(blocks_of(encoder))
+
+    @property
+    def is_frozen(self) -> bool:
+        return not any(parameter.requires_grad for parameter in self.parameters())
+
+    def train(self, mode: bool = True) -> Self:
+        """Batch statistics would depend on the layout, and a frozen tower has no use for dropout."""
+        super().train(mode and not self.is_frozen)
+        for module in self.modules():
+            if isinstance(module, BATCH_NORMS):
+                module.eval()
+        return self
+
+    def _embed(self, output: Any, mask: Tensor | None = None) -> Tensor:
+        return normalize(self.projection(pool(output, self.pooling, mask)).float())
+
+
+class ImageTower(Tower):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, clip: Clip) -> None:
-        super().__init__()
-        self.encoder = clip.model.vision_model
-        self.projection = clip.model.visual_projection
-        self.blocks = list(self.encoder.encoder.layers)
-        processor = clip.image_processor
+    def __init__(self, model: Any, blueprint: Blueprint) -> None:
+        super().__init__(model.vision_model, getattr(model, "visual_projection", None), blueprint.vision_pooling)
+        processor = blueprint.image_processor
         unit = 1 / processor.rescale_factor if processor.do_rescale else 1.0
         mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
         self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1) * unit, persistent=False)
@@ -27,17 +55,31 @@ class ImageTower(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """`pixels` are bytes, [n, 3, side, side]."""
-        pooled = self.encoder(pixel_values=(pixels - self.mean).div_(self.std)).pooler_output
-        return normalize(self.projection(pooled).float())
+        return self._embed(self.encoder(pixel_values=(pixels - self.mean).div_(self.std)))
 
 
-class TextTower(nn.Module):
-    def __init__(self, clip: Clip) -> None:
-        super().__init__()
-        self.encoder = clip.model.text_model
-        self.projection = clip.model.text_projection
-        self.blocks = list(self.encoder.encoder.layers)
+class TextTower(Tower):
+    def __init__(self, model: Any, blueprint: Blueprint) -> None:
+        super().__init__(model.text_model, getattr(model, "text_projection", None), blueprint.text_pooling)
+        self._options = (
+            {"use_cache": False} if "use_cache" in inspect.signature(self.encoder.forward).parameters else {}
+        )
 
-    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None) -> Tensor:
-        pooled = self.encoder(input_ids=input_ids.contiguous(), attention_mask=attention_mask).pooler_output
-        return normalize(self.projection(pooled).float())
+    def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, pooled: Tensor | None = None) -> Tensor:
+        """`pooled` marks the positions to pool, if those are not all that are attended to."""
+        output = self.encoder(input_ids=input_ids.contiguous(), attention_mask=attention_mask, **self._options)
+        return self._embed(output, attention_mask if pooled is None else pooled)
+
+
+def towers_of(model: Any, blueprint: Blueprint) -> dict[str, Tower]:
+    vision: dict[str, Tower] = {"vision": ImageTower(model, blueprint)} if blueprint.image_processor else {}
+    return vision | {"text": TextTower(model, blueprint)}
+
+
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The repeated layers: the members of the outermost module lists."""
+    for child in module.children():
+        if isinstance(module, nn.ModuleList) and not isinstance(child, nn.ModuleList):
+            yield from [child] if any(True for _ in child.parameters()) else []
+        else:
+            yield from blocks_of(child)

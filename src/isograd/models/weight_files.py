@@ -60,28 +60,28 @@ class WeightFiles:
         return self._holders[name].read(name, box)
 
 
-def find_weight_files(path: str) -> list[Path]:
+def find_weight_files(path: str, subfolder: str = "") -> list[Path]:
     """Of a folder, or of a Hub name, whose files are downloaded."""
     for name in _FILE_NAMES:
-        if single := find_file(path, name):
+        if single := find_file(path, name, subfolder):
             return [single]
-        if index := find_file(path, f"{name}.index.json"):
+        if index := find_file(path, f"{name}.index.json", subfolder):
             try:
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
                 raise IsogradError(f"{index} is no index of weight files: {error!r}.") from error
-            files = {shard: find_file(path, str(shard)) for shard in shards}
+            files = {shard: find_file(path, str(shard), subfolder) for shard in shards}
             if missing := [shard for shard, file in files.items() if file is None]:
                 raise IsogradError(f"{path} lacks {missing[0]}, which its index lists.")
             return [file for file in files.values() if file]
     raise IsogradError(f"{path} has no weights: neither {' nor '.join(_FILE_NAMES)} is there.")
 
 
-def find_file(path: str, name: str) -> Path | None:
+def find_file(path: str, name: str, subfolder: str = "") -> Path | None:
     if Path(path).is_dir():
-        return file.absolute() if (file := Path(path, name)).is_file() else None
+        return file.absolute() if (file := Path(path, subfolder, name)).is_file() else None
     try:
-        return Path(hf_hub_download(path, name))
+        return Path(hf_hub_download(path, name, subfolder=subfolder))
     except EntryNotFoundError:
         return None
     except Exception as error:

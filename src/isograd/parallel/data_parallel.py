@@ -60,9 +60,9 @@ class Replicated(DataParallel):
 
     module: DistributedDataParallel
 
-    def __init__(self, module: nn.Module) -> None:
+    def __init__(self, module: nn.Module, has_unused: bool) -> None:
         # Buffers are constants, and syncing them would put a collective in every forward pass.
-        options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True}
+        options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True, "find_unused_parameters": has_unused}
         super().__init__(DistributedDataParallel(module, init_sync=False, **options))  # type: ignore[arg-type]
         self.module.register_comm_hook(None, _sum_bucket)
 

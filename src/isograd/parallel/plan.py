@@ -1,10 +1,10 @@
 """Apply the speed and memory techniques to a module, in the order in which they compose."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
@@ -37,11 +37,21 @@ def parallelize(
     config: Config,
     mesh: DeviceMesh | None,
     device: torch.device,
+    example: Mapping[str, Tensor],
 ) -> DataParallel:
     """Spread `module`, which may have no weights yet, over the ranks, block by block. Collective.
 
     Methods are wrapped in place, so that parameter names stay those of the plain model.
     """
+    trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+    replicates, has_unused = mesh is None and world_size() > 1 and bool(trained), False
+    if mesh is None:
+        allocate(module, device)
+    if replicates:
+        # DDP waits for every gradient unless it is told to search. Which ones come does not depend on the values.
+        has_unused = any(
+            grad is None for grad in torch.autograd.grad(module(**example).sum(), trained, allow_unused=True)
+        )
     for block in blocks:
         if config.train.compile:
             # Eager's generator gives a replay the first pass's dropout masks, though their graphs differ.
@@ -52,5 +62,4 @@ def parallelize(
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if mesh is not None:
         return Sharded(module, blocks, mesh, config.parallelism.reshard_after_forward)
-    allocate(module, device)
-    return Replicated(module) if world_size() > 1 else DataParallel(module)
+    return Replicated(module, has_unused) if replicates else DataParallel(module)

@@ -41,8 +41,8 @@ def own_part(tensor: Tensor) -> tuple[Tensor, Box]:
 
 
 def names_by_tensor(module: nn.Module) -> dict[Tensor, list[str]]:
-    """The parameters and persistent buffers. A tied weight has several names."""
+    """The parameters and persistent buffers. A tied weight has several names, and adapters change none."""
     names: dict[Tensor, list[str]] = {}
     for name, tensor in module.state_dict(keep_vars=True).items():
-        names.setdefault(tensor, []).append(name)
+        names.setdefault(tensor, []).append(name.replace(".base_layer.", "."))
     return names

@@ -13,7 +13,7 @@ def locate_model(path: Path, step: str | None = None) -> list[Path]:
     """The folders to try, in order. `step` is a number or "best"; without it a run's newest comes first."""
     if not path.is_dir():
         raise IsogradError(f"{path} is not a folder.")
-    run = RunFolder(path)
+    run = RunFolder(path.parent if path.name == "checkpoints" else path)
     if checkpoints := run.checkpoints.newest_first():
         return checkpoints if step is None else _of_step(run, checkpoints, step)
     if step is not None:
@@ -22,7 +22,7 @@ def locate_model(path: Path, step: str | None = None) -> list[Path]:
         return [path]
     if is_export(run.export):
         return [run.export]
-    raise IsogradError(f"{path} holds no checkpoint and no export.")
+    raise IsogradError(f"{path} holds no checkpoint, and no export of a whole model.")
 
 
 def is_export(path: Path) -> bool:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,8 @@ class Progress:
     row: dict[str, Any]  # the step's metrics so far
     evaluates: bool
     skipped_in_a_row: int
+    bad_count: int = 0
+    first_bad: Sequence[int] = ()
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Open a checkpoint that is whole, and take a model from it or from an export."""
 
-import dataclasses
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from torch import nn
 
 from isograd.comm import rank, world_size
 from isograd.comm.agreeing import on_all_ranks, on_main
+from isograd.config.building import from_stored
 from isograd.config.schema import Config
 from isograd.engine.checkpoints.locating import is_export, locate_model
 from isograd.engine.checkpoints.manifest import Damaged, Manifest, read_manifest, verify_files
@@ -18,7 +18,7 @@ from isograd.engine.checkpoints.state import model_tensors
 from isograd.engine.checkpoints.store import DESCRIPTION
 from isograd.engine.checkpoints.tensor_files import TensorFiles
 from isograd.errors import ConfigError, IsogradError
-from isograd.models.clip import Fill
+from isograd.models.blueprint import Saved
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +30,13 @@ class Checkpoint:
     tensors: TensorFiles
     passed_over: dict[Path, str]  # newer ones, and their damage
 
-    def fill(self, model: nn.Module) -> None:
-        self.tensors.read_into(model_tensors(model))
+    @property
+    def saved(self) -> Saved:
+        return Saved(str(self.folder / DESCRIPTION), self._fill)
 
-    def as_model_of(self, config: Config) -> tuple[Config, Fill]:
-        return _with_model_path(config, self.folder / DESCRIPTION), self.fill
+    def _fill(self, model: nn.Module, optional: frozenset[str]) -> None:
+        absent = {f"model/{name}" for name in optional} - self.tensors.contents.keys()
+        self.tensors.read_into({name: tensor for name, tensor in model_tensors(model).items() if name not in absent})
 
 
 def open_first_whole(candidates: Sequence[Path]) -> Checkpoint:
@@ -47,6 +49,8 @@ def open_first_whole(candidates: Sequence[Path]) -> Checkpoint:
             on_all_ranks(partial(verify_files, folder, own))
             return Checkpoint(folder, manifest, TensorFiles(folder, manifest.files), damaged)
         except Damaged as damage:
+            if not on_main(folder.exists):
+                raise IsogradError(f"{folder} was pruned by its run while it was being read. Try again.") from None
             damaged[folder] = str(damage)
             if len(damaged) < len(candidates):
                 log.warning("%s is damaged, and is passed over: %s.", folder, damage)
@@ -56,26 +60,32 @@ def open_first_whole(candidates: Sequence[Path]) -> Checkpoint:
     )
 
 
-def open_saved_model(config: Config, candidates: Sequence[Path]) -> tuple[Config, Fill | None]:
-    """What a task needs to build the model that `locate_model` has found. Collective."""
+def open_saved_model(folder: Path, step: str | None, config: Config) -> Saved:
+    """Of a run, a checkpoint or an export. Collective."""
+    candidates = on_main(partial(locate_model, folder, step))
     if on_main(partial(is_export, candidates[0])):
         log.info("The model is that of %s", candidates[0])
-        return _with_model_path(config, candidates[0]), None
+        return Saved(str(candidates[0]), None)
     checkpoint = open_first_whole(candidates)
     log.info("The model is that of %s", checkpoint.folder)
-    return checkpoint.as_model_of(config)
+    if _adapters(theirs := from_stored(checkpoint.manifest.config)) != _adapters(config) and theirs.model.lora.rank:
+        raise IsogradError(
+            f"{checkpoint.folder} has LoRA adapters, under other model.lora or model.freeze settings. "
+            "Use the same, or start from its merged export."
+        )
+    return checkpoint.saved
 
 
-def open_initial_model(config: Config) -> tuple[Config, Fill | None]:
+def open_initial_model(config: Config) -> Saved | None:
     """For a run that has no checkpoint of its own. Collective."""
     if (origin := config.checkpoint.init_from) is None:
-        return config, None
+        return None
     try:
-        return open_saved_model(config, on_main(partial(locate_model, Path(origin))))
+        return open_saved_model(Path(origin), None, config)
     except IsogradError as error:
         raise ConfigError("checkpoint.init_from", f"checkpoint.init_from: {error}") from error
 
 
-def _with_model_path(config: Config, path: Path) -> Config:
-
-    return dataclasses.replace(config, model=dataclasses.replace(config.model, path=str(path)))
+def _adapters(config: Config) -> tuple[object, ...]:
+    lora = config.model.lora
+    return lora.rank, lora.alpha or lora.rank, sorted(lora.targets), config.model.freeze

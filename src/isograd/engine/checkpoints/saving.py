@@ -20,7 +20,7 @@ from isograd.tasks.interface import Task
 
 
 class Checkpoints:
-    """Collective, but for `due`."""
+    """Collective, but for `due` and `holds`."""
 
     def __init__(
         self, config: Config, task: Task, optimizer: OptimizerState, recorder: Recorder, total_steps: int, saved: int
@@ -44,6 +44,9 @@ class Checkpoints:
         every = self._config.checkpoint.every
         return step == self._total_steps or bool(every and step % every == 0)
 
+    def holds(self, step: int) -> bool:
+        return step == self._saved_step
+
     def require_storable(self) -> None:
         """Call it after the first update, so that the run does not learn this at its end."""
         self._optimizer.split()
@@ -54,7 +57,11 @@ class Checkpoints:
         manifest = Manifest(
             progress, self._total_steps, as_stored(self._config), self._task.data_fingerprint, plain, events, files={}
         )
-        records = [self._folder.metrics, *(self._folder.tensorboard / name for name in events)]
+        records = [
+            self._folder.metrics,
+            self._folder.bad_samples,
+            *(self._folder.tensorboard / name for name in events),
+        ]
         self.writer.write(model_tensors(self._task.model) | tensors, manifest, flush_first=records)
         self.writer.then_on_main(self._prune)
         self._saved_step = progress.step

@@ -65,7 +65,8 @@ class CheckpointStore:
         return best
 
     def prune(self, keep: int | None, metric: str | None, lowest_is_best: bool) -> None:
-        best = self.best(metric, lowest_is_best) if metric else None
+        """Without a metric, the best that an earlier attempt has found still stays."""
+        best = self.best(metric, lowest_is_best)
         for checkpoint in self._sound()[keep:] if keep else ():
             if best is None or checkpoint != best[0]:
                 discard(checkpoint)

@@ -1,1 +1,1 @@
-"""Image-text training with a softmax contrastive loss."""
+"""Contrastive training, on images with captions or on pairs of texts."""

@@ -1,5 +1,7 @@
 """Gradient caching: backpropagate a whole share through a tower, holding one micro-batch's activations."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -14,7 +16,7 @@ from isograd.parallel.data_parallel import DataParallel
 @dataclass(frozen=True)
 class FirstPass:
     embeddings: Tensor  # a leaf, on which the loss leaves its gradient
-    kept: Tensor  # the last micro-batch's embeddings, with their graph
+    kept: Tensor | None  # the last micro-batch's embeddings, with their graph
     to_replay: list[MicroBatch]
     dropout_key: int
 
@@ -27,9 +29,12 @@ class CachingTower:
     micro_batch_size: int | None
     device: torch.device
     autocast: bool
+    frozen: bool
 
     def first_pass(self, rows: Rows, dropout_key: int) -> FirstPass:
         """Embed `rows`. The last micro-batch keeps its graph, so a share that fits is never replayed."""
+        if self.frozen:
+            return FirstPass(self._embed_rows(rows), None, [], dropout_key)
         *to_replay, last = self._micro_batches(rows)
         with torch.no_grad():
             cached = [self._forward(micro_batch, dropout_key) for micro_batch in to_replay]
@@ -39,6 +44,8 @@ class CachingTower:
 
     def backpropagate(self, first: FirstPass) -> None:
         """Carry the gradient on `first.embeddings` into the parameters, and sum it over the ranks."""
+        if first.kept is None:
+            return
         assert first.embeddings.grad is not None
         sizes = [micro_batch.size for micro_batch in first.to_replay]
         *grads, kept_grad = first.embeddings.grad.split([*sizes, len(first.kept)])
@@ -48,14 +55,26 @@ class CachingTower:
             with self.parallel.accumulating(last=number == len(grads)):
                 self._forward(micro_batch, first.dropout_key).backward(grad)
 
-    @torch.no_grad()
     def embed(self, rows: Rows) -> Tensor:
         """One embedding per sample, with dropout off."""
+        return rows.per_sample(self._embed_rows(rows))
+
+    def run_plainly(self, inputs: dict[str, Tensor]) -> Tensor:
+        """In float32, with dropout off."""
+        with self._evaluating():
+            return self.parallel.module(**inputs)
+
+    def _embed_rows(self, rows: Rows) -> Tensor:
+        with self._evaluating():
+            return torch.cat([self._forward(micro_batch, 0) for micro_batch in self._micro_batches(rows)])
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
         self.parallel.module.eval()
-        embeddings = torch.cat([self._forward(micro_batch, 0) for micro_batch in self._micro_batches(rows)])
+        with torch.no_grad():
+            yield
         self.parallel.module.train()
         self.parallel.release()
-        return rows.per_sample(embeddings)
 
     def _micro_batches(self, rows: Rows) -> list[MicroBatch]:
         own = max(1, rows.count_micro_batches(self.micro_batch_size))  # an empty share still joins the reduction

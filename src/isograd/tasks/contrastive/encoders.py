@@ -1,74 +1,113 @@
 """The model as a task uses it: built without weights, spread over the ranks, and then filled."""
 
-import math
 from functools import partial
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.config.schema import Config
+from isograd.data.batches import PairBatch, PairTransform
+from isograd.data.captions import CaptionTransform
 from isograd.data.loader import Loader
-from isograd.data.sources import PairSource
-from isograd.errors import ConfigError, IsogradError
+from isograd.data.sources import Source
+from isograd.data.transforms import ImageTransform
+from isograd.errors import ConfigError, IsogradError, one_line
 from isograd.launch import signals
 from isograd.launch.lifetime import serve_starter
 from isograd.launch.process import Process
-from isograd.models.clip import Blueprint, Fill, build_transform, choose_blueprint, random_clip
-from isograd.models.loading import empty_model, fill, load_weights
-from isograd.models.towers import ImageTower, TextTower
-from isograd.models.weight_files import WeightsInMemory
+from isograd.models.assembly import assemble, fill_weights
+from isograd.models.blueprint import Blueprint, Saved, has_dropout
+from isograd.models.choosing import choose_blueprint
 from isograd.parallel.plan import choose_mesh, parallelize
-from isograd.parallel.storage import allocate
 from isograd.tasks.contrastive.caching import CachingTower
-from isograd.tasks.contrastive.evaluation import Evaluator
 from isograd.tasks.precision import choose_autocast
+
+_PADDING_TOLERANCE = 1e-4
 
 
 class Encoders:
-    """Building it is collective. `source` is what a new tokenizer learns from."""
+    """Building it, and `embed`, are collective. `source` is what a new tokenizer learns from."""
 
-    def __init__(self, config: Config, process: Process, source: PairSource, saved: Fill | None) -> None:
-        device = torch.device(process.device)
+    def __init__(self, config: Config, process: Process, source: Source, saved: Saved | None) -> None:
+        self._device = device = torch.device(process.device)
         autocast = choose_autocast(config.train.precision, device)
-        blueprint = on_main(partial(choose_blueprint, config.model, source))
-        self.clip = blueprint.around(empty_model(blueprint.config))
-        self.transform = build_transform(self.clip, config)
+        blueprint = on_main(partial(choose_blueprint, config, source, saved))
+        self.transform = build_transform(blueprint, config)
+        self.assembly = assemble(blueprint, config)
         self.loader = Loader(
             config.data.workers, device.type == "cuda", config.cluster.start_method, signals.blocked, serve_starter
         )
 
-        # Each tower is spread on its own, since the two need different numbers of passes.
-        mesh = choose_mesh(config, device)
-        self.image_tower, self.text_tower = (
-            CachingTower(
-                parallelize(tower, tower.blocks, config, mesh, device), config.train.micro_batch_size, device, autocast
-            )
-            for tower in (ImageTower(self.clip), TextTower(self.clip))
-        )
-        self._fill(blueprint, config, saved, device)
-        # The scale belongs to neither, and a scalar cannot be sharded. It stays a plain, replicated parameter.
-        self.log_scale = self.clip.model.logit_scale
-        if config.loss.scale is not None:
-            self.log_scale.requires_grad_(False).fill_(math.log(config.loss.scale))
-        self.evaluator = Evaluator(
-            self.image_tower, self.text_tower, self.transform, self.loader, config.train.batch_size
+        # Each tower is spread on its own, since the two need different numbers of passes. The scale and the bias
+        # belong to neither, and a scalar cannot be sharded: they stay plain, replicated parameters.
+        mesh, towers = choose_mesh(config, device), {}
+        for side, tower in self.assembly.towers.items():
+            try:
+                parallel = parallelize(tower, tower.blocks, config, mesh, device, self._example(side))
+            except ValueError as error:
+                raise _cannot_run(side, error) from error
+            towers[side] = CachingTower(parallel, config.train.micro_batch_size, device, autocast, tower.is_frozen)
+        self.image_tower, self.text_tower = towers.get("vision"), towers["text"]
+        fill_weights(self.assembly, config, saved, device)
+        if blueprint.padding_is_checked or config.loss.dims:
+            self._try_out(towers, config)
+
+    def embed(self, batch: PairBatch) -> tuple[Tensor, Tensor, Tensor]:
+        """As `PairBatch.split`, with dropout off."""
+        images = self.image_tower.embed(batch.images) if self.image_tower and batch.images else None
+        return batch.split(images, self.text_tower.embed(batch.texts))
+
+    def _example(self, side: str) -> dict[str, Tensor]:
+        if self.transform.images and side == "vision":
+            size = self.transform.images.side
+            return {"pixels": torch.zeros(1, 3, size, size, dtype=torch.uint8, device=self._device)}
+        rows = self.transform.captions(["a"], np.zeros(1, np.int64), merge_repeats=True)
+        return {name: tensor.to(self._device) for name, tensor in rows.inputs.items()}
+
+    def _try_out(self, towers: dict[str, CachingTower], config: Config) -> None:
+        """Any encoder may be named, so see that this one can keep the promise."""
+        embeddings = {}
+        for side, tower in towers.items():
+            try:
+                embeddings[side] = tower.run_plainly(self._example(side))
+            except (ValueError, TypeError) as error:
+                raise _cannot_run(side, error) from error
+        if max(config.loss.dims, default=0) > (width := embeddings["text"].shape[1]):
+            raise ConfigError("loss.dims", f"loss.dims={list(config.loss.dims)} exceeds the embedding's {width}.")
+        if self.assembly.blueprint.padding_is_checked:
+            fills = {"input_ids": self.assembly.blueprint.tokenizer.pad_token_id}
+            inputs = self._example("text").items()
+            padded = {name: torch.nn.functional.pad(row, (0, 2), value=fills.get(name, 0)) for name, row in inputs}
+            difference = (self.text_tower.run_plainly(padded) - embeddings["text"]).abs().max().item()
+            on_all_ranks(partial(_require_small, difference))
+
+
+def build_transform(blueprint: Blueprint, config: Config) -> PairTransform:
+    images = None
+    if blueprint.image_processor is not None:
+        images = ImageTransform(blueprint.image_processor, blueprint.image_side, config.data, config.seed)
+    model, lora = config.model, config.model.lora
+    in_adapters = bool(lora.rank and (lora.dropout if model.dropout is None else model.dropout))
+    in_layers = has_dropout(getattr(blueprint.config, "text_config", blueprint.config))
+    return PairTransform(
+        images,
+        CaptionTransform(blueprint.tokenizer, blueprint.text),
+        config.seed,
+        text_has_dropout="text" not in model.freeze and (in_layers or in_adapters),
+        mask_same_text=config.loss.mask_same_text,
+        mask_same_label=config.loss.mask_same_label,
+    )
+
+
+def _require_small(difference: float) -> None:
+    if not difference <= _PADDING_TOLERANCE:
+        raise IsogradError(
+            f"Padding changes this text encoder's embeddings, by {difference:.1e}, so they would depend on the "
+            "micro-batch. It cannot be trained exactly."
         )
 
-    def _fill(self, blueprint: Blueprint, config: Config, saved: Fill | None, device: torch.device) -> None:
-        model = self.clip.model
-        if saved is not None:
-            allocate(model, device)
-            on_all_ranks(partial(saved, model))
-        elif config.model.path is None:
-            # Drawn in one place, so that the weights do not depend on the sharding.
-            draw = partial(random_clip, blueprint, config.seed)
-            fill(model, lambda: WeightsInMemory(draw().state_dict()), "The new model", stream=True, device=device)
-        else:
-            try:
-                load_weights(model, config.model.path, stream=config.model.loading == "stream", device=device)
-            except IsogradError as error:
-                raise ConfigError("model.path", f"model.path: {error}") from error
-            if narrow := [name for name, weight in model.named_parameters() if weight.dtype != torch.float32]:
-                raise ConfigError(
-                    "model.path", f"model.path has float8 weights, such as {narrow[0]}. They cannot train."
-                )
+
+def _cannot_run(side: str, error: Exception) -> IsogradError:
+    return IsogradError(f"The {side} encoder does not run on its inputs: {one_line(error)}")

@@ -1,52 +1,65 @@
-"""Zero-shot accuracy and retrieval recall from embeddings, in bounded memory."""
+"""Where the right answers rank, from embeddings, in bounded memory."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+NDCG_TOP = 10
+
 _SIMILARITIES_AT_ONCE = 2**24
+_NOWHERE = 2**52
 
 
-def places_of_answers(queries: Tensor, candidates: Tensor, answers: list[list[int]]) -> Tensor:
-    """For each query, how many wrong candidates score at least as high as its best right one.
+class Ranks(NamedTuple):
+    """A value for each query. Ties and NaNs count against the model, so that a collapsed one does not look perfect."""
 
-    Ties and NaNs count against the model, so that a collapsed one does not look perfect.
-    """
-    places = [torch.zeros(0, dtype=torch.long, device=queries.device)]
+    places: Tensor  # how many wrong candidates score at least as high as the best right one
+    ndcg: Tensor
+
+
+def rank_answers(queries: Tensor, candidates: Tensor, answers: Sequence[Sequence[int]]) -> Ranks:
+    places, gains = [torch.zeros(0, dtype=torch.long)], [torch.zeros(0, dtype=torch.float64)]
+    top = min(NDCG_TOP, len(candidates))
+    discounts = torch.cat([1 / torch.arange(2, NDCG_TOP + 2, dtype=torch.float64).log2(), torch.zeros(NDCG_TOP)])
     for rows in _blocks(len(queries), len(candidates)):
         similarity = queries[rows] @ candidates.T
         right = torch.zeros(similarity.shape, dtype=torch.bool)
         for row, columns in enumerate(answers[rows]):
-            right[row, columns] = True
+            right[row, list(columns)] = True
+        is_answer = torch.arange(top) < right.sum(dim=1, keepdim=True)
         right = right.to(similarity.device)
-        best = similarity.masked_fill(~right, -torch.inf).amax(dim=1, keepdim=True)
-        place = (~(similarity < best) & ~right).sum(dim=1)
-        places.append(place.masked_fill(best[:, 0].isnan(), torch.iinfo(torch.long).max))
-    return torch.cat(places)
+        best = similarity.masked_fill(~right, -torch.inf).topk(top).values
+        wrong = similarity.masked_fill_(right, -torch.inf)
+        broken = best[:, 0].isnan().cpu()
+        places.append((~(wrong < best[:, :1])).sum(dim=1).cpu().masked_fill(broken, _NOWHERE))
+        ahead = (~(wrong.topk(top).values[:, None, :] < best[:, :, None])).sum(dim=2).cpu() + torch.arange(top)
+        ideal = (discounts[:top] * is_answer).sum(dim=1)
+        gains.append(((discounts[ahead] * is_answer).sum(dim=1) / ideal).masked_fill(broken, 0))
+    return Ranks(torch.cat(places), torch.cat(gains))
 
 
-def retrieval_places(
-    queries: Tensor, query_keys: list[int], targets: Tensor, target_keys: list[int], asked: list[int]
-) -> Tensor:
-    """`places_of_answers` for the samples `asked`, where row i of everything is sample i.
-
-    Targets with equal keys are one candidate. It is right for a query if any sample pairs the two.
-    """
-    first_row: dict[int, int] = {}
+def rank_retrieval(
+    queries: Tensor,
+    query_keys: Sequence[Hashable],
+    targets: Tensor,
+    target_keys: Sequence[Hashable],
+    pairs: Iterable[tuple[Hashable, Hashable]],
+) -> Ranks:
+    """Targets with equal keys are one candidate. It is right for a query if `pairs` has the two keys."""
+    first_row: dict[Hashable, int] = {}
     for row, key in enumerate(target_keys):
         first_row.setdefault(key, row)
     column = {key: number for number, key in enumerate(first_row)}
     paired = defaultdict(set)
-    for query_key, target_key in zip(query_keys, target_keys, strict=True):
+    for query_key, target_key in pairs:
         paired[query_key].add(column[target_key])
     answers = {key: sorted(columns) for key, columns in paired.items()}
-    return places_of_answers(
-        queries[asked], targets[list(first_row.values())], [answers[query_keys[row]] for row in asked]
-    )
+    return rank_answers(queries, targets[list(first_row.values())], [answers[key] for key in query_keys])
 
 
 def _blocks(rows: int, columns: int) -> Iterator[slice]:
-    height = max(1, _SIMILARITIES_AT_ONCE // columns)
+    height = max(1, _SIMILARITIES_AT_ONCE // max(columns, NDCG_TOP**2))
     return (slice(top, top + height) for top in range(0, rows, height))

@@ -2,12 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.functional import normalize
 
 from isograd.comm import gather_objects, is_main, node_group
 from isograd.comm.agreeing import on_all_ranks
@@ -15,15 +17,16 @@ from isograd.config.schema import Config
 from isograd.data.batches import PairBatch, PairTransform
 from isograd.data.order import Order, share_of
 from isograd.data.randomness import derive_key
+from isograd.data.samples import Skipped
 from isograd.data.sharing import open_splits_on_node
-from isograd.data.sources import PairSource
-from isograd.errors import IsogradError
+from isograd.data.sources import Source, spread
+from isograd.errors import ConfigError, IsogradError
 from isograd.launch.process import Process
-from isograd.losses import softmax_contrastive
-from isograd.models.clip import Fill
-from isograd.models.export import describe_clip, export_clip
+from isograd.losses import sigmoid_contrastive, softmax_contrastive
+from isograd.models.blueprint import Saved
+from isograd.models.export import export_model
 from isograd.tasks.contrastive.encoders import Encoders
-from isograd.tasks.contrastive.evaluation import score_names
+from isograd.tasks.contrastive.evaluation import Evaluator, score_names
 from isograd.tasks.interface import Preview, StepReport
 
 log = logging.getLogger(__name__)
@@ -32,22 +35,23 @@ log = logging.getLogger(__name__)
 class ContrastiveTask:
     """Implements `Task`. Building it is collective."""
 
-    extra_names = ("scale",)
-
-    def __init__(self, config: Config, process: Process, saved: Fill | None = None) -> None:
+    def __init__(self, config: Config, process: Process, saved: Saved | None = None) -> None:
         self._config = config
         self._process = process
-        self._splits = open_splits_on_node(config.data)
-        self._order = Order(len(self._splits.train), config.train.batch_size, config.seed)
-        self.data_fingerprint = _agreed_fingerprint(self._splits.train, config)
-        self.score_names = score_names(self._splits.eval) if self._splits.eval else []
-        if not self._splits.eval:
+        self.splits = splits = open_splits_on_node(config.data)
+        self._order = Order.of(splits.train, config.train.batch_size, config.seed, config.data.shuffle_block)
+        self.data_fingerprint = _agreed_fingerprint(splits.train, config)
+        if config.loss.mask_same_label and not any(map(splits.train.label_name, spread(len(splits.train), 1000))):
+            raise ConfigError("loss.mask_same_label", "loss.mask_same_label is set, but the data has no labels.")
+        self.score_names = score_names(splits, config)
+        self.extra_names = ["scale", *["bias"] * (config.loss.kind == "sigmoid")]
+        if not splits.eval:
             log.info("There is no evaluation data, so evaluation is skipped. Set data.eval_path to have it.")
 
-        self._encoders = Encoders(config, process, self._splits.train, saved)
-        self.model = self._encoders.clip.model
-        self.image_tower, self.text_tower = self._encoders.image_tower, self._encoders.text_tower
-        self._log_scale = self._encoders.log_scale
+        self.encoders = Encoders(config, process, splits.train, saved)
+        self.model = self.encoders.assembly.model
+        self.image_tower, self.text_tower = self.encoders.image_tower, self.encoders.text_tower
+        self._evaluator = Evaluator(self.encoders, splits, config)
 
     @property
     def steps_per_epoch(self) -> int:
@@ -57,51 +61,67 @@ class ContrastiveTask:
         return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def batches(self, steps: range) -> Iterator[PairBatch]:
-        make = partial(_read_share, self._encoders.transform, self._splits.train, self._order, self._process)
-        return self._encoders.loader.prefetch(make, steps)
+        make = partial(_read_share, self.encoders.transform, self.splits.train, self._order, self._process)
+        return self.encoders.loader.prefetch(make, steps)
+
+    def skipped_in(self, batch: PairBatch) -> Sequence[Skipped]:
+        return batch.skipped
 
     def accumulate_gradient(self, batch: PairBatch, step: int) -> StepReport:
-        images = self.image_tower.first_pass(batch.images, derive_key(self._config.seed, "image", step))
-        texts = self.text_tower.first_pass(batch.texts, derive_key(self._config.seed, "text", step))
-        scale = self._log_scale.exp()
-        loss = softmax_contrastive(
-            batch.images.per_sample(images.embeddings),
-            batch.texts.per_sample(texts.embeddings),
-            scale,
-            symmetric=self._config.loss.symmetric,
-            grad_reduction="sum",
-        )
+        towers = {"image": (self.image_tower, batch.images), "text": (self.text_tower, batch.texts)}
+        passes = {
+            name: (tower, rows, tower.first_pass(rows, derive_key(self._config.seed, name, step)))
+            for name, (tower, rows) in towers.items()
+            if tower and rows
+        }
+        embeddings = {name: rows.per_sample(first.embeddings) for name, (_, rows, first) in passes.items()}
+        extras = {"scale": self.model.logit_scale.exp().reshape(())}
+        if self._config.loss.kind == "sigmoid":
+            extras["bias"] = self.model.logit_bias.clone().reshape(())
+        loss = self._loss(batch.split(embeddings.get("image"), embeddings["text"]), extras, batch)
         # This stops at the embeddings, so the loss's collectives and the towers' come in one order on all ranks.
         loss.backward()
-        if self._log_scale.requires_grad and self._process.world_size > 1:
-            dist.all_reduce(self._log_scale.grad)
-        self.image_tower.backpropagate(images)
-        self.text_tower.backpropagate(texts)
-        return StepReport(loss.detach(), self._order.batch_size, {"scale": scale.detach()})
+        for parameter in self.model.parameters(recurse=False):
+            if parameter.requires_grad and self._process.world_size > 1:
+                dist.all_reduce(parameter.grad)
+        for tower, _, first in passes.values():
+            tower.backpropagate(first)
+        return StepReport(loss.detach(), {name: value.detach() for name, value in extras.items()})
 
     def after_update(self) -> None:
-        if self._log_scale.requires_grad and self._config.loss.max_scale is not None:
-            self._log_scale.data.clamp_(max=math.log(self._config.loss.max_scale))
+        if self.model.logit_scale.requires_grad and self._config.loss.max_scale is not None:
+            self.model.logit_scale.data.clamp_(max=math.log(self._config.loss.max_scale))
 
-    def evaluate(self) -> dict[str, float]:
-        return self._encoders.evaluator.scores(self._splits.eval) if self._splits.eval else {}
+    def evaluate(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
+        return self._evaluator.scores(between_batches) if self.splits.eval else {}
 
-    def preview(self) -> Preview:
-        return self._encoders.evaluator.preview(self._splits.eval or self._splits.train)
+    def preview(self) -> Preview | None:
+        return self._evaluator.preview()
 
     def describe_model(self, folder: Path) -> None:
-        describe_clip(self._encoders.clip, folder)
+        self.encoders.assembly.blueprint.describe(folder)
 
     def export(self, folder: Path) -> None:
-        export_clip(self._encoders.clip, folder, self._config.model.dtype)
+        export_model(self.encoders.assembly, self._config.model, folder)
+
+    def _loss(self, embeddings: Sequence[Tensor], extras: dict[str, Tensor], batch: PairBatch) -> Tensor:
+        config, losses = self._config.loss, []
+        for dim in config.dims or [None]:
+            a, b, negatives = embeddings if dim is None else (normalize(rows[:, :dim]) for rows in embeddings)
+            options: dict[str, Any] = {"negatives": negatives, "ids": batch.ids, "negative_ids": batch.negative_ids}
+            options |= {**extras, "grad_reduction": "sum"}
+            if config.kind == "sigmoid":
+                losses.append(sigmoid_contrastive(a, b, **options))
+            else:
+                losses.append(softmax_contrastive(a, b, symmetric=config.symmetric, **options))
+        return sum(losses[1:], losses[0])
 
 
-def _read_share(transform: PairTransform, source: PairSource, order: Order, process: Process, step: int) -> PairBatch:
-    samples = share_of(order.samples(step), process.rank, process.world_size)
-    return transform(source, samples, order.epoch(step))
+def _read_share(transform: PairTransform, source: Source, order: Order, process: Process, step: int) -> PairBatch:
+    return transform(source, *(share_of(part, process.rank, process.world_size) for part in order.draw(step)))
 
 
-def _agreed_fingerprint(source: PairSource, config: Config) -> str:
+def _agreed_fingerprint(source: Source, config: Config) -> str:
     """Nodes with different copies of the data would train on a batch that no single process would see."""
     reads = is_main(node_group()) or not config.data.shared
     prints = on_all_ranks(lambda: f"{len(source):,} samples, digest {source.fingerprint()[:16]}" if reads else None)

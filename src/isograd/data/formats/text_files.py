@@ -22,7 +22,6 @@ _BINARY_KINDS = {
     b"PK\x03\x04": "a zip archive or an Excel workbook",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x1f\x8b": "gzip-compressed",
-    b"PAR1": "a Parquet file",
 }
 _UNDECODED = re.compile("[\udc80-\udcff]")  # what "surrogateescape" leaves of a bad byte
 _DECODED_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
@@ -52,7 +51,7 @@ def _encoding_of(file: Path) -> str:
         head = stream.read(4096)
     for magic, kind in _BINARY_KINDS.items():
         if head.startswith(magic):
-            raise IsogradError(f"{file} is {kind}, not text. Save the table as a plain CSV.")
+            raise IsogradError(f"{file} is {kind}, not text. Save it as a plain CSV or JSON Lines.")
     for mark, encoding in _MARKS:
         if head.startswith(mark):
             return encoding

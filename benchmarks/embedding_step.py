@@ -1,0 +1,84 @@
+"""One step of all-MiniLM-L6-v2 on 512 WordNet pairs at micro-batch 32, beside sentence-transformers' cached loss.
+
+Both sides go from strings to gradients, in fp32 with dropout off, and alternate. Exits non-zero if a target is missed.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from importlib import metadata
+
+import torch
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
+
+from isograd.config.schema import Config, DataConfig, LossConfig, ModelConfig, TrainConfig
+from isograd.data.order import Order
+from isograd.engine.comparison import compare_gradients
+from isograd.launch.process import Process
+from isograd.tasks.contrastive.task import ContrastiveTask
+
+MODEL = "sentence-transformers/all-MiniLM-L6-v2"
+PAIRS, MICRO_BATCH = 512, 32
+MIN_SPEEDUP = 2.0
+DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
+    args = parser.parse_args()
+    config = Config(
+        model=ModelConfig(MODEL, dropout=0.0),
+        data=DataConfig("isograd.data.read_wordnet", kind="text", workers=0),
+        loss=LossConfig(scale=20, symmetric=False),
+        train=TrainConfig(PAIRS, MICRO_BATCH, precision="fp32"),
+    )
+    task = ContrastiveTask(config, Process(device=str(DEVICE)))
+    source = task.splits.train
+    no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    peer = SentenceTransformer(MODEL, device=str(DEVICE), config_kwargs=no_dropout).train()
+    peer_loss = CachedMultipleNegativesRankingLoss(peer, scale=20, mini_batch_size=MICRO_BATCH)
+
+    def ours(step: int) -> float:
+        (batch,) = task.batches(range(step, step + 1))
+        return task.accumulate_gradient(batch, step).loss.item()
+
+    def theirs(step: int) -> float:
+        samples = Order(len(source), PAIRS, config.seed).samples(step).tolist()
+        columns = [peer.preprocess([text(n) for n in samples]) for text in (source.anchor, source.positive)]
+        on_device = [{k: v.to(DEVICE) if torch.is_tensor(v) else v for k, v in column.items()} for column in columns]
+        (loss := peer_loss(on_device, None)).backward()
+        return loss.item()
+
+    times: dict[str, list[float]] = {"isograd": [], "sentence-transformers": []}
+    loss_error, comparisons = 0.0, []
+    for step in range(1, args.rounds + 2):  # the first warms up
+        task.model.zero_grad(), peer.zero_grad()
+        losses = []
+        for side, run in zip(times.values(), (ours, theirs), strict=True):
+            started = time.perf_counter()
+            losses.append(run(step))
+            getattr(torch, DEVICE.type).synchronize()
+            side += [time.perf_counter() - started] * (step > 1)
+        models = (task.model.text_model, peer[0].auto_model)
+        gradients = ({n: p.grad for n, p in model.named_parameters() if p.grad is not None} for model in models)
+        comparisons.append(compare_gradients(*gradients))
+        loss_error = max(loss_error, abs(losses[0] - losses[1]))
+
+    print(
+        f"{DEVICE.type}, {torch.get_num_threads()} threads, sentence-transformers {metadata.version('sentence-transformers')}"
+    )
+    for name, values in times.items():
+        print(f"{name:22} {statistics.median(values):6.2f} s  ({min(values):.2f} to {max(values):.2f})")
+    speedup = statistics.median(times["sentence-transformers"]) / statistics.median(times["isograd"])
+    gradient_error = max(comparison.entry_error for comparison in comparisons)
+    print(
+        f"{speedup:.2f}x as fast. Losses differ by {loss_error:.1e}, gradients by {gradient_error:.1e} of the largest."
+    )
+    return 0 if speedup >= MIN_SPEEDUP and loss_error < 1e-5 and all(c.same for c in comparisons) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

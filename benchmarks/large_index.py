@@ -1,0 +1,80 @@
+"""Start-up time and memory of real runs on CSV files of a thousand, a million and ten million rows. Linux only.
+
+Each is indexed once first. The time is from the command to step 1; the memory is the rank's private memory (USS, which
+counts mapped pages too) after 100 steps. Exits non-zero if a target is missed.
+"""
+
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import PIL.Image
+import psutil
+
+SMALL, LARGE, HUGE = 10**3, 10**6, 10**7
+ROUNDS, STEPS, IMAGES = 3, 100, 1000
+MAX_EXTRA_S, MAX_MEMORY_RATIO = 5.0, 1.10
+
+
+def write_table(file: Path, rows: int) -> None:
+    with file.open("w") as table:
+        table.write("image,text\n")
+        table.writelines(f"{n % IMAGES}.png,a picture of thing {n} in place {n % 977}\n" for n in range(rows))
+
+
+def measure(table: Path, steps: int) -> tuple[float, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=clip", "model=clip_tiny"]
+        command += [
+            f"data.path={table}",
+            f"data.cache_dir={table.parent}/cache",
+            "data.workers=0",
+            "cluster.device=cpu",
+        ]
+        started, metrics = time.perf_counter(), Path(folder, "metrics.jsonl")
+        job = psutil.Popen([*command, "train.steps=1000000", f"run_dir={folder}"], stdout=subprocess.DEVNULL)
+
+        def await_step(step: int) -> float:
+            while not metrics.exists() or metrics.read_text().count("\n") < step:
+                if job.poll() is not None:
+                    sys.exit("The run ended early.")
+                time.sleep(0.05)
+            return time.perf_counter() - started
+
+        try:
+            seconds = await_step(1)
+            await_step(steps)
+            return seconds, job.memory_full_info().uss
+        finally:
+            job.kill()
+            job.wait()
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(IMAGES):
+            PIL.Image.new("RGB", (32, 32), (number % 256, number // 4, 0)).save(f"{folder}/{number}.png")
+        tables = {rows: Path(folder, f"{rows}.csv") for rows in (SMALL, LARGE, HUGE)}
+        for rows, table in tables.items():
+            write_table(table, rows)
+            print(f"{rows:10,} rows: the first start takes {measure(table, 1)[0]:.1f} s", flush=True)
+        rounds = [
+            {rows: measure(table, 1 if rows == SMALL else STEPS) for rows, table in tables.items()}
+            for _ in range(ROUNDS)
+        ]
+    seconds, memory = ({rows: statistics.median(each[rows][n] for each in rounds) for rows in tables} for n in (0, 1))
+    for rows in tables:
+        print(
+            f"{rows:10,} rows: a cached start takes {seconds[rows]:.1f} s"
+            + f"; {memory[rows] / 1e6:.0f} MB" * (rows > SMALL)
+        )
+    extra, ratio = seconds[HUGE] - seconds[SMALL], memory[HUGE] / memory[LARGE]
+    print(f"Ten million rows take {extra:.1f} s more than a thousand, and {ratio:.3f}x the memory of a million.")
+    return 0 if extra < MAX_EXTRA_S and ratio <= MAX_MEMORY_RATIO else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""Users' files, each format read as the same `Entry` rows."""

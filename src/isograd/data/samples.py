@@ -1,0 +1,66 @@
+"""Read samples from a source, and set the bad ones aside."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from isograd.data.randomness import derive_key
+from isograd.data.sources import BadSample, Image, Source
+from isograd.errors import IsogradError
+
+
+class Skipped(NamedTuple):
+    sample: int
+    file: str | None
+    line: int | None
+    reason: str
+
+    def __str__(self) -> str:
+        place = f"{self.file}, line {self.line}" if self.line else self.file or f"Sample {self.sample}"
+        return f"{place}: {self.reason}"
+
+
+@dataclass(frozen=True)
+class Sample:
+    index: int
+    texts: Sequence[str]  # captions or positives; in training, the one of this epoch
+    pixels: Image | None  # [side, side, 3]
+    anchor: str | None
+    negatives: Sequence[str]
+
+
+@dataclass(frozen=True)
+class SampleReader:
+    seed: int
+    to_pixels: Callable[[Image, int, int | None], Image] | None  # from an image, its index and its epoch. None: texts
+
+    def __call__(
+        self, source: Source, indices: Sequence[int] | np.ndarray, epochs: Sequence[int] | np.ndarray | None
+    ) -> tuple[list[Sample], list[Skipped]]:
+        """`epochs` is None in evaluation, which keeps all texts and has no augmentation."""
+        samples, skipped = [], []
+        for place, index in enumerate(map(int, indices)):
+            try:
+                samples.append(self._read(source, index, None if epochs is None else int(epochs[place])))
+            except BadSample as error:
+                skipped.append(Skipped(index, *source.origin(index), str(error)))
+        return samples, skipped
+
+    def _read(self, source: Any, index: int, epoch: int | None) -> Sample:
+        if not (texts := _not_blank(source.texts(index), index)):
+            raise BadSample(f"it has no {'caption' if self.to_pixels else 'positive'}")
+        if epoch is not None and len(texts) > 1:
+            texts = [texts[derive_key(self.seed, "text", epoch, index) % len(texts)]]
+        if self.to_pixels is not None:
+            return Sample(index, texts, self.to_pixels(source.image(index), index, epoch), None, ())
+        if not _not_blank([anchor := source.anchor(index)], index):
+            raise BadSample("it has no anchor")
+        return Sample(index, texts, None, anchor, _not_blank(source.negatives(index), index))
+
+
+def _not_blank(texts: Sequence[str], index: int) -> list[str]:
+    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+        raise IsogradError(f"The reader gave {texts!r:.80} for sample {index}. Texts must be a list of strings.")
+    return [text for text in texts if text.strip()]

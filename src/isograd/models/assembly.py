@@ -1,0 +1,131 @@
+"""From a blueprint to the model that is trained: first without weights, and once it is sharded, with them."""
+
+import logging
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isograd.comm.agreeing import on_all_ranks, on_main
+from isograd.config.schema import Config
+from isograd.errors import ConfigError, IsogradError
+from isograd.models.blueprint import Blueprint, Pretrained, Saved
+from isograd.models.clip import SIGMOID_BIAS
+from isograd.models.loading import fill, without_weights
+from isograd.models.lora import import_peft, is_adapter, peft_config
+from isograd.models.new_weights import drawn_like, idle_pooler
+from isograd.models.towers import BATCH_NORMS, Tower, towers_of
+from isograd.models.weight_files import WeightFiles, WeightsInMemory, find_weight_files
+from isograd.parallel.storage import allocate, own_part
+
+_TEXT_SCALE = 20.0  # where a text encoder's learned scale starts
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Assembly:
+    blueprint: Blueprint
+    model: Any
+    towers: dict[str, Tower]
+    new_weights: dict[str, Tensor]  # for parameters that no file need have
+
+
+def assemble(blueprint: Blueprint, config: Config) -> Assembly:
+    """With the loss's scale and bias, adapters and freezing, but with no memory yet."""
+    model = without_weights(blueprint.build)
+    new = blueprint.new_weights(model, config.seed, config.model.freeze)
+    starts = {"logit_scale": math.log(_TEXT_SCALE)} | (
+        {"logit_bias": SIGMOID_BIAS} if config.loss.kind == "sigmoid" else {}
+    )
+    for name, start in starts.items():
+        if not hasattr(model, name):
+            model.register_parameter(name, nn.Parameter(torch.empty((), device="meta")))
+            new[name] = torch.tensor(start)
+
+    towers = towers_of(model, blueprint)
+    if config.model.lora.rank:
+        trained = [tower for side, tower in towers.items() if side not in config.model.freeze]
+        adapters = peft_config(config.model, transformer := blueprint.transformer(model), trained)
+        import_peft().inject_adapter_in_model(adapters, transformer, low_cpu_mem_usage=True)
+        for name, parameter in model.named_parameters():
+            if is_adapter(name):
+                new[name] = (
+                    drawn_like(parameter, config.seed, name) if "lora_A" in name else torch.zeros(parameter.shape)
+                )
+            # Projections that joined two encoders have nothing pretrained to keep.
+            joins = config.model.vision_path and name in ("visual_projection.weight", "text_projection.weight")
+            parameter.requires_grad_(bool(is_adapter(name) or joins))
+    for side, tower in towers.items():
+        if side in config.model.freeze:
+            tower.requires_grad_(False)
+        for name in idle_pooler(model, f"{side}_model") if tower.pooling != "pooler" else ():
+            model.get_parameter(name).requires_grad_(False)
+    model.logit_scale.requires_grad_(config.loss.scale is None)
+    if hasattr(model, "logit_bias"):
+        model.logit_bias.requires_grad_(config.loss.kind == "sigmoid" and config.loss.bias is None)
+    model.train()
+    for tower in towers.values():
+        tower.train()
+    return Assembly(blueprint, model, towers, new)
+
+
+@torch.no_grad()
+def fill_weights(assembly: Assembly, config: Config, saved: Saved | None, device: torch.device) -> None:
+    """Collective."""
+    model, blueprint, optional = assembly.model, assembly.blueprint, frozenset(assembly.new_weights)
+    allocate(model, device)
+    for name, values in assembly.new_weights.items():
+        own, box = own_part(model.get_parameter(name))
+        own.copy_(values[box])
+    if saved and saved.fill:
+        on_all_ranks(partial(saved.fill, model, optional))
+    elif blueprint.pretrained:
+        for part in blueprint.pretrained:
+            _load(model, part, optional, config.model.loading == "stream", device)
+    else:
+        # Drawn in one place, so that the weights do not depend on the sharding.
+        fill(model, partial(_draw, blueprint, config.seed), "The new model", True, device, optional=optional)
+    if config.loss.scale is not None:
+        model.logit_scale.fill_(math.log(config.loss.scale))
+    if config.loss.bias is not None:
+        model.logit_bias.fill_(config.loss.bias)
+    _check_batch_norms(model)
+
+
+def _draw(blueprint: Blueprint, seed: int) -> WeightsInMemory:
+    torch.manual_seed(seed)
+    return WeightsInMemory(blueprint.build().state_dict())
+
+
+def _load(model: Any, part: Pretrained, optional: frozenset[str], stream: bool, device: torch.device) -> None:
+    module, prefix = model.get_submodule(part.module), f"{part.module}." if part.module else ""
+    optional = frozenset(name.removeprefix(prefix) for name in optional if name.startswith(prefix))
+    try:
+        files = on_main(partial(find_weight_files, part.path, part.subfolder))
+        fill(module, partial(WeightFiles, files), part.path, stream, device, None, optional, part.may_have_heads)
+    except IsogradError as error:
+        raise ConfigError(part.key, f"{part.key}: {error}") from error
+    if narrow := [name for name, weight in module.named_parameters() if weight.dtype != torch.float32]:
+        raise ConfigError(part.key, f"{part.key} has float8 weights, such as {narrow[0]}. They cannot be trained.")
+
+
+def _check_batch_norms(model: nn.Module) -> None:
+    norms = {name: module for name, module in model.named_modules() if isinstance(module, BATCH_NORMS)}
+    for name, norm in norms.items():
+        if (
+            norm.running_mean is None
+            or norm.running_var is None
+            or ((norm.running_mean == 0) & (norm.running_var == 1)).all()
+        ):
+            raise IsogradError(
+                f"{name} is a BatchNorm with no trained statistics. Those of a batch would depend on the layout, "
+                "so use a pretrained encoder, or one with another norm."
+            )
+    if norms:
+        log.info(
+            "The statistics of %d BatchNorm layers are frozen, as a batch's would depend on the layout.", len(norms)
+        )

@@ -1,0 +1,126 @@
+"""A pretrained vision encoder and a pretrained text encoder, joined by new projections."""
+
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoImageProcessor, VisionTextDualEncoderConfig, VisionTextDualEncoderProcessor
+
+from isograd.config.checks import caption_limit
+from isograd.config.schema import Config
+from isograd.data.captions import TextSettings
+from isograd.errors import IsogradError
+from isograd.models import paired_model, pooling
+from isograd.models.blueprint import (
+    Blueprint,
+    Pretrained,
+    loading,
+    position_limit,
+    read_config,
+    read_tokenizer,
+    usual_length,
+)
+from isograd.models.new_weights import drawn_like, idle_pooler
+from isograd.models.paired_model import PairedConfig, PairedModel, width_of
+from isograd.models.sentence_folder import read_recipe
+from isograd.models.weight_files import WeightFiles, find_weight_files
+
+MODEL_TYPES = (PairedConfig.model_type, VisionTextDualEncoderConfig.model_type)
+
+_PROJECTIONS = {"vision": "visual_projection.weight", "text": "text_projection.weight"}
+_LEARNED_POOLERS = ("vit", "deit", "ijepa")  # a classifier of these kinds is saved without its pooler
+
+AutoConfig.register(
+    PairedConfig.model_type, PairedConfig, exist_ok=True
+)  # so that our exports need no remote code here
+
+
+@dataclass(kw_only=True)
+class PairedBlueprint(Blueprint):
+    def build(self) -> Any:
+        return PairedModel(self.config).float()
+
+    def new_weights(self, model: Any, seed: int, frozen: tuple[str, ...]) -> dict[str, Tensor]:
+        if len(self.pretrained) == 1:
+            return {}
+        weights = {"logit_scale": torch.tensor(float(self.config.logit_scale_init_value))}
+        for side, name in _PROJECTIONS.items():
+            # A frozen tower's own space is the shared one, so that none of it has to be trained.
+            weight = model.get_parameter(name)
+            weights[name] = torch.eye(len(weight)) if side in frozen else drawn_like(weight, seed, name)
+        for side, mode in (("vision_model", self.vision_pooling), ("text_model", self.text_pooling)):
+            weights |= idle_pooler(model, side) if mode != "pooler" else {}
+        return weights
+
+    def describe(self, folder: Path) -> None:
+        self.config.save_pretrained(folder)
+        stored = json.loads((file := folder / "config.json").read_bytes())
+        if self.vision_pooling == self.text_pooling == "pooler" and hasattr(self.config.vision_config, "hidden_size"):
+            stored |= {"model_type": MODEL_TYPES[1], "architectures": ["VisionTextDualEncoderModel"]}
+        else:
+            stored["auto_map"] = {"AutoConfig": "paired_model.PairedConfig", "AutoModel": "paired_model.PairedModel"}
+            for module in (paired_model, pooling):
+                shutil.copyfile(source := Path(str(module.__file__)), folder / source.name)
+        file.write_text(json.dumps(stored, indent=2), encoding="utf-8")
+        VisionTextDualEncoderProcessor(self.image_processor, self.tokenizer).save_pretrained(folder)
+
+
+def read_paired(config: Config, path: str, stored: Any) -> PairedBlueprint:
+    settings = {name: value for name, value in stored.to_dict().items() if name not in ("model_type", "auto_map")}
+    tokenizer = read_tokenizer(path, stored.text_config)
+    processor = AutoImageProcessor.from_pretrained(path, trust_remote_code=False)
+    return _blueprint(config, PairedConfig(**settings), tokenizer, processor, [Pretrained("", "model.path", path)])
+
+
+def new_paired(config: Config) -> PairedBlueprint:
+    model = config.model
+    assert model.vision_path is not None
+    assert model.text_path is not None
+    with loading("model.vision_path", model.vision_path):
+        vision = read_config(model.vision_path, model.dropout)
+        vision = getattr(vision, "vision_config", vision)
+        vision.id2label, vision.label2id = {0: "LABEL_0"}, None  # a classifier's thousand classes are of no use
+        processor = AutoImageProcessor.from_pretrained(model.vision_path, trust_remote_code=False)
+        stored = WeightFiles(find_weight_files(model.vision_path)).contents
+        has_pooler = vision.model_type not in _LEARNED_POOLERS or any("pooler." in name for name in stored)
+        widths = {"vision": width_of(vision)}
+    with loading("model.text_path", model.text_path):
+        recipe = read_recipe(model.text_path)
+        text = read_config(model.text_path, model.dropout, recipe.subfolder)
+        if hasattr(text, "vision_config"):
+            raise IsogradError("This is an image-text model. Give it as model.path, or name a text encoder.")
+        tokenizer = read_tokenizer(model.text_path, text, recipe.subfolder)
+        tokenizer.model_max_length = recipe.max_length or usual_length(text, tokenizer)
+        widths["text"] = width_of(text)
+    settings: dict[str, Any] = {
+        "projection_dim": widths[model.freeze[0]] if model.freeze else model.arch.embed_dim,
+        "vision_pooling": "pooler" if has_pooler else "cls",
+        "text_pooling": model.pooling or recipe.pooling,
+    }
+    pretrained = [
+        Pretrained("vision_model", "model.vision_path", model.vision_path, may_have_heads=True),
+        Pretrained("text_model", "model.text_path", model.text_path, recipe.subfolder, may_have_heads=True),
+    ]
+    paired = PairedConfig(vision_config=vision.to_dict(), text_config=text.to_dict(), **settings)
+    return _blueprint(config, paired, tokenizer, processor, pretrained)
+
+
+def _blueprint(
+    config: Config, paired: Any, tokenizer: Any, image_processor: Any, pretrained: list[Pretrained]
+) -> PairedBlueprint:
+    caption_limit(config.data, position_limit(paired.text_config))
+    tokenizer.model_max_length = config.data.max_length or usual_length(paired.text_config, tokenizer)
+    return PairedBlueprint(
+        config=paired,
+        tokenizer=tokenizer,
+        text=TextSettings(tokenizer.model_max_length),
+        pretrained=pretrained,
+        image_processor=image_processor,
+        text_pooling=paired.text_pooling,
+        vision_pooling=paired.vision_pooling,
+        padding_is_checked=True,
+    )

@@ -1,0 +1,38 @@
+"""What the tasks' tests run in their ranks. Apart, so that ranks need not import the peers."""
+
+import numpy as np
+import torch
+
+from isograd.engine import training
+from isograd.engine.verification import judge
+from isograd.tasks.contrastive.task import ContrastiveTask
+from tests.ranks import this_process
+
+
+def judge_configs(configs):
+    return {case: judge(config, this_process()) for case, config in configs.items()}
+
+
+def train_and_embed(configs):
+    """The first six samples, as each trained task embeds them."""
+    tasks, embeddings = [], {}
+    training.ContrastiveTask = lambda *arguments: tasks.append(ContrastiveTask(*arguments)) or tasks[-1]
+    for case, config in configs.items():
+        training.train(config, this_process())
+        encoders = tasks[-1].encoders
+        embeddings[case] = encoders.embed(encoders.transform(tasks[-1].splits.train, np.arange(6), None))[:2]
+    return embeddings
+
+
+def passes_of(task, steps=1):
+    """Run steps, and list each tower's forward passes as (with a graph, input shape, output)."""
+    passes = {"image": [], "text": []}
+    for name, tower in (("image", task.image_tower), ("text", task.text_tower)):
+
+        def note(module, args, kwargs, output, seen=passes[name]):
+            seen.append((torch.is_grad_enabled(), tuple(next(iter(kwargs.values())).shape), output.detach().clone()))
+
+        tower.parallel.module.register_forward_hook(note, with_kwargs=True)
+    for step, batch in enumerate(task.batches(range(1, steps + 1)), 1):
+        task.accumulate_gradient(batch, step)
+    return passes
