@@ -18,7 +18,7 @@ run: venv
 	$(BIN)/python train.py +experiment=clip_digits
 
 test: venv
-	$(BIN)/python -m pytest --ignore=tests/slurm
+	$(BIN)/python -m pytest --numprocesses=2 --ignore=tests/slurm
 
 test-slurm: venv
 	$(BIN)/python tests/slurm/sandbox.py $(BIN)/python -m pytest tests/slurm
@@ -36,6 +36,9 @@ bench: venv
 	$(BIN)/pip install -r requirements.txt -e '.[bench]'
 	$(BIN)/python benchmarks/softmax_loss.py
 	$(BIN)/python benchmarks/shared_data.py
+	$(BIN)/python benchmarks/large_index.py
+	$(BIN)/python benchmarks/embedding_step.py
+	$(BIN)/python benchmarks/embedding_quality.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/resume_time.py
 	$(BIN)/python benchmarks/kills.py

@@ -67,9 +67,7 @@ def main() -> int:
         comparisons.append(compare_gradients(*gradients))
         loss_error = max(loss_error, abs(losses[0] - losses[1]))
 
-    print(
-        f"{DEVICE.type}, {torch.get_num_threads()} threads, sentence-transformers {metadata.version('sentence-transformers')}"
-    )
+    print(f"{DEVICE.type}, {torch.get_num_threads()} threads, peer {metadata.version('sentence-transformers')}")
     for name, values in times.items():
         print(f"{name:22} {statistics.median(values):6.2f} s  ({min(values):.2f} to {max(values):.2f})")
     speedup = statistics.median(times["sentence-transformers"]) / statistics.median(times["isograd"])

@@ -1,9 +1,9 @@
 """DDP, FSDP and HSDP behind one interface. Gradients are summed over ranks, never averaged."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from typing import cast
+from typing import TypeGuard, cast
 
 import torch
 import torch.distributed as dist
@@ -15,6 +15,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from isograd.comm.groups import world_size
 from isograd.comm.nodes import ranks_by_node
+
+_SMALL_TABLE_ROWS = 512
 
 
 def build_mesh(device: torch.device, shard_size: int, timeout_s: float) -> DeviceMesh | None:
@@ -39,14 +41,22 @@ class DataParallel:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
+        self._tables = [part for part in module.modules() if _is_large_table(part)]
 
     def passes_needed(self, own_passes: int) -> int:
         """How many forward passes this rank must run, given how many it has data for. May be collective."""
         return own_passes
 
-    def accumulating(self, last: bool) -> AbstractContextManager[None]:
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
         """Wraps a forward pass, and again its backward pass. After the `last`, gradients are global sums."""
-        return nullcontext()
+        # On a CPU, clearing a whole table's gradient for a few rows costs as much as a layer. The last pass's
+        # gradient is dense, and so is the sum.
+        for table in self._tables:
+            table.sparse = not last and table.weight.is_cpu
+        yield
+        for table in self._tables:
+            table.sparse = False
 
     def release(self) -> None:
         """Free whatever forward passes without a backward pass have left gathered."""
@@ -66,8 +76,14 @@ class Replicated(DataParallel):
         super().__init__(DistributedDataParallel(module, init_sync=False, **options))  # type: ignore[arg-type]
         self.module.register_comm_hook(None, _sum_bucket)
 
-    def accumulating(self, last: bool) -> AbstractContextManager[None]:
-        return nullcontext() if last else self.module.no_sync()
+    @contextmanager
+    def accumulating(self, last: bool) -> Iterator[None]:
+        with super().accumulating(last), nullcontext() if last else self.module.no_sync():
+            yield
+
+
+def _is_large_table(module: nn.Module) -> TypeGuard[nn.Embedding]:
+    return isinstance(module, nn.Embedding) and module.num_embeddings > _SMALL_TABLE_ROWS
 
 
 def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
