@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
@@ -23,6 +24,7 @@ def text_pairs(tmp_path_factory):
     """With no to three negatives, few labels, and texts that repeat within and across roles."""
     dice = random.Random(0)
     texts = [" ".join(dice.choices(WORDS, k=dice.randint(1, 12))) for _ in range(40)]
+    texts[::4] = [f"[SEP] {text}" for text in texts[::4]]
     rows = [dice.sample(texts, 2 + number % 4) for number in range(30)]
     records = [{"anchor": a, "positive": p, "negative": rest, "label": dice.randrange(6)} for a, p, *rest in rows]
     (file := tmp_path_factory.mktemp("texts") / "pairs.jsonl").write_text("\n".join(map(json.dumps, records)))
@@ -58,6 +60,8 @@ def encoders(table, tmp_path_factory):
     }.items():
         model.save_pretrained(root / name)
         (processor if model.main_input_name == "pixel_values" else tokenizer).save_pretrained(root / name)
+    (root / "llama/chat_template.jinja").write_text("find {{ messages[0].content }}")  # not for exports to apply
+    hf.MobileViTImageProcessor().save_pretrained(shutil.copytree(root / "vit", root / "bgr"))
     layers = [
         modules.Transformer(str(root / "bert"), max_seq_length=10),
         modules.Pooling(16, "mean", include_prompt=False),

@@ -76,7 +76,7 @@ def test_images_look_as_they_do_in_a_viewer(tmp_path):
     red = PIL.Image.new("RGB", (16, 8), (200, 0, 0))
     turned = PIL.Image.Exif()
     turned[0x0112] = 6
-    assert decoded(red, "turned.jpg", exif=turned).shape == (16, 8, 3)
+    assert {decoded(red, f"turned.{kind}", exif=turned).shape for kind in ("jpg", "webp", "avif")} == {(16, 8, 3)}
     for image, name, colour in [
         (red, "rgb.PNG", (200, 0, 0)),
         (red.quantize(), "palette.png", (200, 0, 0)),

@@ -136,6 +136,7 @@ def test_lists_of_texts_read_alike_everywhere_and_an_epoch_takes_one_positive(tm
         '{"q": 7, "positive": ["a", "b"], "negative": ["c", null, "d"]}\n{"positive": "e", "q": "x"}',
     )
     write(tmp_path / "a.csv", "q,positive_1,positive_2,negative_1,negative_2\n7,a,b,c,d\nx,e\n")
+    write(tmp_path / "b.csv", """q,positive,negatives\n7,"['a', ""b""]",['c' 'd']\nx,e,[]\n""")
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     write_tar(tmp_path / "a.tar", [(f"{n}.json", json.dumps(record).encode()) for n, record in enumerate(records)])
     for file in tmp_path.iterdir():
@@ -145,6 +146,31 @@ def test_lists_of_texts_read_alike_everywhere_and_an_epoch_takes_one_positive(tm
         ] == records
     samples, _ = SampleReader(0, None)(source, [0] * 40, range(40))
     assert 12 < [sample.texts for sample in samples].count(["a"]) < 28
+
+
+def test_a_tsv_may_quote_nothing(tmp_path):
+    rows = [("a", '"Hello'), ("b", 'a 12" disc'), ('"Jaws" poster', "c"), ("d", '"end')]
+    file = write(tmp_path / "a.tsv", "\n".join(map("\t".join, [("anchor", "positive"), *rows])))
+    source = open_source(file, kind="text")
+    assert [(source.anchor(n), source.positive(n)) for n in range(len(source))] == rows
+
+
+def test_a_shards_masks_are_no_samples_and_its_copies_are_one_image(tmp_path):
+    members = [("0.png", png(1)), ("0.mask.png", png(9)), ("0.txt", b"a"), ("1.png", png(1)), ("1.txt", b"b")]
+    source = open_source(file := write_tar(tmp_path / "a.tar", [*members, ("2.png", png(2)), ("2.cls", b"7")]))
+    assert contents(source) == ([(1, "a"), (1, "b")], [f"{file}, line 6: it has no caption"])
+    assert source.image_name(0) == source.image_name(1) != source.image_name(2)
+    assert contents(open_source(file, columns=ColumnsConfig(image="mask.png")))[0] == [(9, "a")]
+    with pytest.raises(IsogradError, match="goes on after its end"):
+        open_source(write(file, 2 * file.read_bytes()))
+    with pytest.raises(IsogradError, match="several images for 0"):
+        open_source(write_tar(file, [*members, ("0.jpg", png(3))]))
+
+
+def test_a_file_name_that_is_not_utf8_is_one_bad_sample(tmp_path):
+    for stem in ("a", os.fsdecode(b"caf\xe9")):
+        write(tmp_path / f"{stem}.png", png(1)), write(tmp_path / f"{stem}.txt", "x")
+    assert contents(open_source(tmp_path)) == ([(1, "x")], [f"{tmp_path}/caf?.png: its file name is not UTF-8"])
 
 
 def test_sources_are_mixed_each_under_its_own_columns(formats, tmp_path):
@@ -167,7 +193,7 @@ def test_a_shard_cut_anywhere_keeps_its_whole_samples_and_reports_one_bad(tmp_pa
 
 def test_bad_samples_are_named_with_their_file_and_line(tmp_path, monkeypatch):
     write(tmp_path / "a.png", png(1))
-    lines = ['{"image": "a.png", "text": "good"}', '{"image": "b.png", "text": "x"}', '{"image": "a.png", "text": " "}']
+    lines = ['{"image": "a.png", "text": "good"}', '{"image": "b.png", "text": "x"}', '{"image": "a.png", "label": 1}']
     lines += ['{"image": "a.png", "text": {"a": 1}}', "[" * 10**5, json.dumps({"image": "a.png", "text": "x" * 2**18})]
     good, bad = contents(open_source(write(tmp_path / "a.jsonl", "\n".join([*lines, '{"image": "a.p']))))
     reasons = [
@@ -214,6 +240,8 @@ def test_bad_samples_are_named_with_their_file_and_line(tmp_path, monkeypatch):
         ({}, "*.tar", "matches no file"),
         ({}, "{0..99999999}.tar", "names over 1,000,000 files"),
         ({"a.png": "", "b.png": ""}, "", "neither caption files nor class subfolders"),
+        ({"0/a.png": "", "1/a.png": "", "captions.csv": ""}, "", "and the table captions.csv"),
+        ({"a.csv": "image,title,caption\na.png,x,y"}, "a.csv", 'has no column "text"'),
         ({"train/cat/a.png": "", "val/cat/a.png": ""}, "", "holds the splits train, val"),
         ({"train-0.parquet": "", "test-0.parquet": ""}, "", "holds the splits test, train"),
     ],

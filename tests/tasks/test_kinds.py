@@ -22,7 +22,7 @@ IMAGE_TEXT = {
     "siglip": "model.path={root}/siglip loss=sigmoid data.max_length=9",
     "siglip, softmax": "model.path={root}/siglip",
     "clip, sigmoid, masked, matryoshka": "loss=sigmoid loss.mask_same_text=true loss.dims=[64,8]",
-    "clip, frozen vision": "model.path={clip} model.freeze=[vision]",
+    "clip, frozen vision": "model.path={clip} model.freeze=[vision] data.max_length=6",
     "clip, lora": "model.path={clip} model.lora.rank=2 model.lora.targets=[q_proj,fc2]",
     "vit and bert": "model.vision_path={root}/vit model.text_path={root}/masked_lm model.arch.embed_dim=8",
     "dinov2 and bert's pooler": "model.vision_path={root}/dinov2 model.text_path={root}/bert model.pooling=pooler",
@@ -87,7 +87,7 @@ def test_exports_load_in_their_usual_tools_with_the_embeddings_that_training_saw
                 text=captions, images=pictures, return_tensors="pt", **padding
             )
             output = AutoModel.from_pretrained(folder, **own_code)(**inputs)
-            whole = slice(0, 1 if config.data.max_length else None)  # the processor does not know the run's limit
+            whole = slice(0, 1 if name == "siglip" else None)  # its processor cannot know the run's limit
             found, seen = (output.image_embeds, output.text_embeds[whole]), (seen[0], seen[1][whole])
         torch.testing.assert_close(found, seen, atol=2e-5, rtol=0, msg=lambda text, name=name: f"{name}: {text}")
 
@@ -119,7 +119,8 @@ def test_a_sentence_transformers_folder_gives_its_own_embeddings_from_the_start(
     batch = next(task.batches(range(1, 2)))
     model, texts = SentenceTransformer(str(encoders / "sentence"), device="cpu"), [s.anchor for s in batch.samples]
     expected = model.encode_query(texts, normalize_embeddings=True, convert_to_tensor=True)
-    torch.testing.assert_close(task.encoders.embed(batch)[0], expected)
+    same = (task.encoders.embed(batch)[0] - expected).abs().amax(dim=1) < 1e-5
+    assert same.tolist() == ["[SEP]" not in text for text in texts]  # which only we take as text
 
 
 def test_a_frozen_tower_runs_once_without_a_graph_and_has_no_optimiser_state(table, saved_clip):
@@ -155,6 +156,7 @@ def test_each_group_of_parameters_trains_at_its_own_rate(table, tmp_path):
         ("mean, negatives", "model.prompts.anchor='[CLS]'", "would be read as plain text"),
         ("lora", "model.lora.targets=[q_proj]", "The linear maps are: dense, key, query, value"),
         ("vit and bert", "model.vision_path={root}/new_resnet", "BatchNorm with no trained statistics"),
+        ("vit and bert", "model.vision_path={root}/bgr", "does more than resize"),
         ("vit and bert", "model.pooling=pooler", "lacks 2 weight.*pooler"),
         ("vit and bert", "model.text_path={root}/llama model.pooling=pooler", "has no pooler"),
         ("siglip", "loss.mask_same_label=true", "the data has no labels"),

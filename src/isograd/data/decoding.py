@@ -15,6 +15,8 @@ MAX_FILE_BYTES = 2**28
 MAX_PIXELS = 2**27
 MAX_ASPECT_RATIO = 200  # the processor scales the short side up, and the long one with it
 
+_BY_PILLOW = ("AVIF", "TGA", "ICO", "PCX", "QOI")  # OpenCV reads these without their orientation, or not at all
+
 
 class UnreadableImage(Exception):
     """The message continues a sentence that starts with the image's name."""
@@ -26,7 +28,7 @@ def decode_image(content: bytes) -> Image:
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
             header = PIL.Image.open(io.BytesIO(content))
         _check_size(*header.size)
-        if header.has_transparency_data:
+        if header.format in _BY_PILLOW or (header.has_transparency_data and not header.mode.startswith("I")):
             return _on_white(header)
         image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
     except PIL.Image.DecompressionBombError as error:
@@ -36,7 +38,9 @@ def decode_image(content: bytes) -> Image:
     except (OSError, ValueError, SyntaxError, EOFError, struct.error, cv2.error) as error:
         raise UnreadableImage(f"cannot be read: {error}") from error
     if image is None:
-        raise UnreadableImage("is damaged or cut short")
+        raise UnreadableImage(
+            "has pixels of no fixed range" if header.mode in ("F", "I") else "is damaged or cut short"
+        )
     return np.asarray(image, np.uint8)
 
 

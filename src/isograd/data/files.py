@@ -63,7 +63,9 @@ class Files(AnySource):
 
     def texts(self, index: int) -> Sequence[str]:
         self._require_good(index)
-        return self._index.cell("texts", index) or in_templates([self.label_name(index) or ""], self._templates)[0]
+        if self._index.facts.described_by_labels:
+            return in_templates([self.label_name(index) or ""], self._templates)[0]
+        return self._index.cell("texts", index)
 
     def anchor(self, index: int) -> str:
         self._require_good(index)
@@ -80,9 +82,9 @@ class Files(AnySource):
             raise BadSample(f"the image {self._index.cell('image', index)[:300]} {error}") from error
 
     def image_name(self, index: int) -> str:
-        file, root = self._parts[self._index.cell("part", index)]
-        stored_inside = self._index.cell("span", index) or self._index.cell("content", index)
-        return f"{file if stored_inside else root}/{self._index.cell('image', index)}"
+        if self._index.cell("span", index) or self._index.cell("content", index):
+            return hashlib.sha256(self._image_bytes(index)).hexdigest()  # one with several rows is stored in each
+        return str(self._parts[self._index.cell("part", index)][1] / self._index.cell("image", index))
 
     def label(self, index: int) -> int:
         self._require_good(index)

@@ -108,7 +108,7 @@ def _build(parts: Sequence[Part], folder: Path) -> Index:
 
 
 def _write(parts: Sequence[Part], sink: BinaryIO, show_progress: bool) -> Facts:
-    digest, labels, described_by_labels = hashlib.sha256(), set[str | None](), False
+    digest, labels, has_texts = hashlib.sha256(), set[str | None](), False
     bar = tqdm(desc="Indexing", unit=" samples", unit_scale=True, disable=not show_progress, mininterval=_bar_pause())
     with pa.ipc.new_file(sink, _SCHEMA) as writer, bar:
         for rows in _in_batches(parts, bar):
@@ -118,11 +118,11 @@ def _write(parts: Sequence[Part], sink: BinaryIO, show_progress: bool) -> Facts:
                 digest.update("\0".join([text or "" for text in said]).encode(errors="replace") + b"\1")
                 if not entry.problem and len(labels) <= MAX_CLASSES:
                     labels.add(entry.label)
-                    described_by_labels |= not entry.texts
+                has_texts |= bool(entry.texts)
             numbers, entries = zip(*rows, strict=True)
             writer.write_batch(pa.record_batch([numbers, *zip(*map(_storable, entries), strict=True)], schema=_SCHEMA))
     complete = None not in labels and len(labels) <= MAX_CLASSES
-    return Facts(digest.hexdigest(), sorted(filter(None, labels)) if complete else [], described_by_labels)
+    return Facts(digest.hexdigest(), sorted(filter(None, labels)) if complete else [], not has_texts)
 
 
 def _in_batches(parts: Sequence[Part], bar: "tqdm[Any]") -> Iterator[list[tuple[int, Entry]]]:
@@ -142,11 +142,13 @@ def _in_batches(parts: Sequence[Part], bar: "tqdm[Any]") -> Iterator[list[tuple[
 
 
 def _storable(entry: Entry) -> Entry:
-    """A bad sample's messages may quote a file name that is not UTF-8."""
-    if entry.problem is None:
+    """Arrow holds only UTF-8, and a file's name need not be."""
+    if entry.problem is None and (entry.image is None or entry.image.isprintable()):
         return entry
     image, problem = (text and text.encode(errors="replace").decode() for text in (entry.image, entry.problem))
-    return Entry(entry.line, image=image, problem=problem)
+    if problem is None and image == entry.image:
+        return entry
+    return Entry(entry.line, image=image, problem=problem or "its file name is not UTF-8")
 
 
 def _state_of(parts: Sequence[Part], wanted: Wanted) -> tuple[str, int]:

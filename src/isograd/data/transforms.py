@@ -6,6 +6,8 @@ from typing import Any
 
 import cv2
 import numpy as np
+import torch
+from torch import Tensor
 
 from isograd.config.schema import DataConfig
 from isograd.data.mmcv_transforms import MmcvTransforms
@@ -24,6 +26,7 @@ class ImageTransform:
         self._config = config
         self._seed = seed
         noise = np.random.default_rng(0).integers(0, 256, (40, 56, 3), dtype=np.uint8)
+        _require_plain_scaling(processor)
         height, width = self._processed(noise).shape[:2]
         self.side = side or height
         if (height, width) != (self.side, self.side):
@@ -72,6 +75,23 @@ class ImageTransform:
             top, left = int(down * (2 * reach + 1)), int(across * (2 * reach + 1))
             image = padded[top : top + self.side, left : left + self.side]
         return image
+
+
+def pixel_statistics(processor: Any) -> tuple[Tensor, Tensor]:
+    """The mean and deviation, [3 or 1, 1, 1], that take bytes to what the model wants."""
+    unit = 1 / processor.rescale_factor if processor.do_rescale else 1.0
+    mean, std = (processor.image_mean, processor.image_std) if getattr(processor, "do_normalize", False) else (0.0, 1.0)
+    return torch.tensor(mean).view(-1, 1, 1) * unit, torch.tensor(std).view(-1, 1, 1) * unit
+
+
+def _require_plain_scaling(processor: Any) -> None:
+    """Pixels are scaled on the device, so a processor that does more to them would not be followed."""
+    colour, (mean, std) = torch.tensor([200, 100, 30], dtype=torch.uint8), pixel_statistics(processor)
+    made = processor(images=colour.repeat(64, 64, 1).numpy(), return_tensors="pt")["pixel_values"]
+    if made.ndim != 4 or not torch.allclose(made[0, :, :1, :1], (colour.view(3, 1, 1) - mean) / std, atol=1e-4):
+        raise IsogradError(
+            f"{type(processor).__name__} does more than resize, rescale and normalise. It cannot be used."
+        )
 
 
 def _crop(image: Image, min_area: float, size: float, shape: float, across: float, down: float) -> Image:

@@ -55,9 +55,6 @@ class Mixture(View):
     def __len__(self) -> int:
         return self._starts[-1]
 
-    def image_name(self, index: int) -> str:
-        return f"{bisect.bisect(self._starts, index)}:{super().image_name(index)}"
-
     def fingerprint(self) -> str:
         return hashlib.sha256(repr(([part.fingerprint() for part in self._parts], self.shares)).encode()).hexdigest()
 

@@ -26,6 +26,8 @@ def logging_to(file: Path | None, console: bool) -> Iterator[None]:
     logger = logging.getLogger("isograd")
     logger.setLevel(logging.DEBUG)
     logger.propagate = False
+    for client in ("httpx", "httpx2"):  # Hydra would print every request to the Hub
+        logging.getLogger(client).setLevel(logging.WARNING)
     handlers: list[logging.Handler] = [_Printer(logging.INFO) if console else logging.NullHandler()]
     if file is not None:
         handlers.append(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))

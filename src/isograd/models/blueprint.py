@@ -52,6 +52,8 @@ class Blueprint(ABC):
 
     def __post_init__(self) -> None:
         self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
+        # So that the export, too, takes a text that spells a special token as text.
+        self.tokenizer.split_special_tokens = self.tokenizer.init_kwargs["split_special_tokens"] = True
 
     @abstractmethod
     def build(self) -> Any: ...

@@ -92,6 +92,7 @@ def _blueprint(
         text = TextSettings(max_length, masks=False)
     else:
         text = TextSettings(max_length, pad_to=max_length)
+    tokenizer.model_max_length = text.pad_to or max_length
     return ClipBlueprint(
         config=model_config,
         tokenizer=tokenizer,

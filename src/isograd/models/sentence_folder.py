@@ -42,7 +42,7 @@ class Recipe:
     default_prompt: str | None = None
 
     def prompt_for(self, role: str) -> str:
-        names = (*_PROMPT_NAMES[role], self.default_prompt or "")
+        names = [name for name in _PROMPT_NAMES[role] if name in self.prompts] or [self.default_prompt or ""]
         return next((self.prompts[name] for name in names if self.prompts.get(name)), "")
 
 
@@ -57,6 +57,8 @@ def read_recipe(path: str) -> Recipe:
     transformer = _read(path, "sentence_bert_config.json", modules[0]["path"], missing={})
     if (task := transformer.get("transformer_task", "feature-extraction")) != "feature-extraction":
         raise IsogradError(f"It is a model for {task}, and no text encoder.")
+    if "message" in (transformer.get("modality_config") or {}):
+        raise IsogradError("It puts its inputs in a chat template, which cannot be trained. Use prompts instead.")
     pooling = _read(path, "config.json", modules[1]["path"])
     settings = _read(path, "config_sentence_transformers.json", missing={})
     return Recipe(

@@ -7,10 +7,10 @@ import inspect
 from collections.abc import Iterator
 from typing import Any, Self
 
-import torch
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
+from isograd.data.transforms import pixel_statistics
 from isograd.models.blueprint import Blueprint
 from isograd.models.pooling import pool
 
@@ -47,11 +47,8 @@ class ImageTower(Tower):
 
     def __init__(self, model: Any, blueprint: Blueprint) -> None:
         super().__init__(model.vision_model, getattr(model, "visual_projection", None), blueprint.vision_pooling)
-        processor = blueprint.image_processor
-        unit = 1 / processor.rescale_factor if processor.do_rescale else 1.0
-        mean, std = (processor.image_mean, processor.image_std) if processor.do_normalize else (0.0, 1.0)
-        self.register_buffer("mean", torch.tensor(mean).view(-1, 1, 1) * unit, persistent=False)
-        self.register_buffer("std", torch.tensor(std).view(-1, 1, 1) * unit, persistent=False)
+        for name, values in zip(("mean", "std"), pixel_statistics(blueprint.image_processor), strict=True):
+            self.register_buffer(name, values, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
         """`pixels` are bytes, [n, 3, side, side]."""

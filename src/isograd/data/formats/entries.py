@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,8 +14,14 @@ from isograd.errors import ConfigError
 MAX_TEXT_CHARACTERS = 2**17
 MAX_TEXTS = 1024  # captions or negatives of one sample
 
-_ALIASES = {"image": ("filepath", "file_name"), "text": ("title",)}  # open_clip's, and the Hub's image folders'
-_LISTS = ("text", "positive", "negative")
+LISTS = ("text", "positive", "negative")
+
+_ALIASES = {
+    "image": ("filepath", "file_name"),  # open_clip's, and that of the Hub's image folders
+    "text": ("title",),
+    "positive": ("positives",),
+    "negative": ("negatives", "neg", "hard_negative", "hard_negatives"),
+}
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -55,8 +62,10 @@ class Wanted:
         """The places of the roles that `names` has. A list may be spread over NAME_1, NAME_2 and so on."""
         plain, found = [plain_name(name) for name in names], {}
         for role, name in self.roles.items():
-            for candidate in (plain_name(name), *(_ALIASES.get(role, ()) if self.is_default(role) else ())):
-                pattern = re.escape(candidate) + r"(_\d+)?" * (role in _LISTS)
+            # Beside a caption, a title is no caption.
+            aliased = self.is_default(role) and not (role == "text" and "caption" in plain)
+            for candidate in (plain_name(name), *(_ALIASES.get(role, ()) if aliased else ())):
+                pattern = re.escape(candidate) + r"([ _]?\d+)?" * (role in LISTS)
                 if places := [place for place, other in enumerate(plain) if re.fullmatch(pattern, other)]:
                     found[role] = places
                     break
@@ -87,7 +96,9 @@ class Wanted:
     def entry(self, line: int, values: Mapping[str, Sequence[Any]]) -> Entry:
         """From the cells of each role that the file has."""
         try:
-            label = _one(values.get("label", ()), "label")
+            label = None
+            with suppress(ValueError):  # several labels, or a structure, name no class
+                label = _one(values.get("label", ()), "label")
             if self.kind == "text":
                 anchor, texts = _one(values.get("anchor", ()), "anchor"), _texts(values.get("positive", ()), "positive")
                 if not anchor or not texts:

@@ -23,6 +23,8 @@ _BY_SUFFIX = {
     "jsonl": read_json_lines, "ndjson": read_json_lines, "json": read_json_lines, "csv": read_table, "tsv": read_table,
 }  # fmt: skip
 
+_HUB_TABLES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+
 
 @dataclass(frozen=True)
 class Part:
@@ -72,7 +74,7 @@ def _folder_parts(folder: Path, wanted: Wanted, for_evaluation: bool) -> list[Pa
         return [name for name in names if _suffix(name) in suffixes]
 
     # img2dataset leaves Parquet and JSON files, which only describe them, beside its shards or images.
-    chosen = ending_in("tar") or [name for name in names if name.lower() in ("metadata.csv", "metadata.jsonl")]
+    chosen = ending_in("tar") or [name for name in names if Path(name).name.lower() in _HUB_TABLES]
     if not chosen and wanted.kind != "text" and ending_in(*IMAGE_SUFFIXES):
         return [Part(folder, partial(read_folder, folder, names, wanted), names)]
     chosen = chosen or ending_in("parquet", "pq") or ending_in("csv", "tsv", "jsonl", "ndjson")

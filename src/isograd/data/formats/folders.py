@@ -10,6 +10,8 @@ from isograd.errors import IsogradError
 
 SPLIT_NAMES = frozenset({"train", "training", "val", "valid", "validation", "dev", "test", "testing", "eval"})
 
+_TABLES = (".csv", ".tsv", ".jsonl", ".json", ".parquet")
+
 
 def list_folder(root: Path) -> list[str]:
     """All files at any depth, relative and sorted. Links are followed, but not in circles."""
@@ -42,14 +44,19 @@ def read_folder(root: Path, names: Sequence[str], wanted: Wanted) -> Iterator[En
     tops = {name.partition("/")[0] for name, _ in members.images}
     if len(splits := sorted(top for top in tops if top.lower() in SPLIT_NAMES)) > 1:
         raise IsogradError(f"{root} holds the splits {', '.join(splits)}. Give one, such as {root / splits[0]}.")
-    if wanted.columns.text and any(members.beside(*image) for image in members.images):
-        for name, key in members.images:
-            yield members.entry(0, members.beside(name, key), name)._replace(image=name)
+    if wanted.columns.text and any(beside for _, beside in members.samples):
+        for name, beside in members.samples:
+            yield members.entry(0, beside, name)._replace(image=name)
         return
+    if wanted.columns.text and (table := next((name for name in names if name.lower().endswith(_TABLES)), None)):
+        raise IsogradError(
+            f"{root} has images with no caption files, and the table {table}. Give that table, or set "
+            "data.columns.text=null to take the subfolders as classes."
+        )
     # The first level at which the paths differ names the classes, so that train/cat and train/dog work too.
-    folders = {name.rpartition("/")[0] for name, _ in members.images}
-    depth = len(Path(os.path.commonpath(list(folders))).parts)
-    if len(folders) < 2:
+    folders = {name.rpartition("/")[0] for name, _ in members.images} - {""}
+    depth = len(Path(os.path.commonpath(list(folders) or [""])).parts)
+    if len({part for folder in folders for part in folder.split("/")[depth : depth + 1]}) < 2:
         raise IsogradError(
             f"{root} has images, but neither caption files nor class subfolders. Put NAME.txt beside each NAME.jpg, "
             "or give the table that lists them."

@@ -18,25 +18,34 @@ def read_json_lines(file: Path, wanted: Wanted) -> Iterator[Entry]:
     find = lru_cache(1024)(wanted.find)
     refusals: list[IsogradError] | None = []  # None once a line has fitted
     for number, line in enumerate(read_lines(file), 1):
+        if refusals and len(refusals) == _LINES_TO_JUDGE_BY:
+            break
         if not line.strip():
             continue
         try:
             record = parse_object(line)
+        except ValueError as error:
             if refusals is not None:
-                wanted.require(list(record), file, number)
-                refusals = None
-        except (ValueError, IsogradError) as error:
-            if refusals is not None:
-                advice = f"{file}, line {number}: {error}. JSON Lines has one whole object on each line, and no array."
-                refusals.append(error if isinstance(error, IsogradError) else IsogradError(advice))
-                if len(refusals) == _LINES_TO_JUDGE_BY:
-                    break
-            yield Entry(number, problem=str(error) if isinstance(error, ValueError) else "it lacks a column")
+                advice = "JSON Lines has one whole object on each line, and no array."
+                refusals.append(IsogradError(f"{file}, line {number}: {error}. {advice}"))
+            yield Entry(number, problem=str(error))
             continue
+        if refusals is not None and (refusal := _refusal(record, wanted, file, number)):
+            refusals.append(refusal)
+        else:
+            refusals = None
         cells = list(record.values())
         yield wanted.entry(number, {role: [cells[n] for n in places] for role, places in find(tuple(record)).items()})
     if refusals:
         raise refusals[0]
+
+
+def _refusal(record: dict[str, Any], wanted: Wanted, file: Path, line: int) -> IsogradError | None:
+    try:
+        wanted.require(list(record), file, line)
+    except IsogradError as error:
+        return error
+    return None
 
 
 def parse_object(text: str) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -46,10 +47,17 @@ class Members:
                         self.by_key.setdefault(key, {})[role] = name
                     break
 
-    def beside(self, image: str, key: str) -> str | None:
-        """The key of an image's other files: 7.txt, 7.jpg.txt, or, as webdataset has it, 7.txt for 7.left.jpg."""
-        folder, slash, base = image.rpartition("/")
-        return next((k for k in (key, image, folder + slash + base.partition(".")[0]) if k in self.by_key), None)
+    @cached_property
+    def samples(self) -> list[tuple[str, str | None]]:
+        """Each image and its other files' key: 7.txt, 7.jpg.txt or, as in webdataset, 7.txt for 7.left.jpg."""
+        claimed, samples = {key for _, key in self.images}, []
+        for name, key in self.images:
+            folder, slash, base = name.rpartition("/")
+            stem = folder + slash + base.partition(".")[0]
+            beside = next((own for own in (key, name, stem) if own in self.by_key), None)
+            if beside in (key, name, None) or stem not in claimed:  # or it is 7.jpg's mask or depth map
+                samples.append((name, beside))
+        return samples
 
     def entry(self, line: int, key: str | None, image: str | None = None) -> Entry:
         files = self.by_key.get(key, {}) if key is not None else {}

@@ -11,6 +11,8 @@ from isograd.data.formats.entries import Entry, Wanted
 from isograd.data.formats.members import MAX_MEMBER_BYTES, Members, is_litter
 from isograd.errors import IsogradError
 
+_LONGEST_PADDING = 2**20
+
 log = logging.getLogger(__name__)
 
 
@@ -23,7 +25,9 @@ def read_shard(file: Path, wanted: Wanted) -> Iterator[Entry]:
             return os.pread(stream.fileno(), min(member.size, MAX_MEMBER_BYTES + 1), member.offset_data)
 
         members = Members(found, wanted, read)
-        entries = list(members.pairs(lambda name: found[name][0]) if wanted.kind == "text" else _images(members, found))
+        entries = list(
+            members.pairs(lambda name: found[name][0]) if wanted.kind == "text" else _images(members, found, file)
+        )
     if repeated:
         raise IsogradError(f"{file} holds {repeated[0]} twice, so its samples cannot be told apart.")
     if not whole:
@@ -34,11 +38,15 @@ def read_shard(file: Path, wanted: Wanted) -> Iterator[Entry]:
     yield from entries
 
 
-def _images(members: Members, found: dict[str, tuple[int, tarfile.TarInfo]]) -> Iterator[Entry]:
+def _images(members: Members, found: dict[str, tuple[int, tarfile.TarInfo]], file: Path) -> Iterator[Entry]:
     unclaimed = dict(members.by_key)
-    for name, key in members.images:
+    for name, beside in members.samples:
+        if beside is not None and unclaimed.pop(beside, None) is None:
+            ending = name.removeprefix(f"{beside}.")
+            raise IsogradError(
+                f"{file} has several images for {beside}. Choose one, as with data.columns.image={ending}."
+            )
         number, member = found[name]
-        unclaimed.pop(beside := members.beside(name, key) or "", None)
         yield members.entry(number, beside, name)._replace(span=(member.offset_data, member.size))
     for key, files in unclaimed.items():
         yield Entry(min(found[name][0] for name in files.values()), problem=f"{key}: it has no image")
@@ -64,4 +72,7 @@ def _list_members(stream: BinaryIO, file: Path) -> tuple[dict[str, tuple[int, ta
             raise IsogradError(
                 f"{file} is no uncompressed tar file. If it is compressed, unpack that layer."
             ) from error
-    return found, repeated, size == 0 or os.pread(stream.fileno(), tarfile.BLOCKSIZE, end) == bytes(tarfile.BLOCKSIZE)
+    rest = os.pread(stream.fileno(), _LONGEST_PADDING, end)
+    if (whole := size == 0 or rest.startswith(bytes(tarfile.BLOCKSIZE))) and rest.strip(b"\0"):
+        raise IsogradError(f"{file} goes on after its end, as joined tar files do. Give them one by one.")
+    return found, repeated, whole

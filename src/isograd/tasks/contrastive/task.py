@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from isograd.data.order import Order, share_of
 from isograd.data.randomness import derive_key
 from isograd.data.samples import Skipped
 from isograd.data.sharing import open_splits_on_node
-from isograd.data.sources import Source, spread
+from isograd.data.sources import BadSample, Source, spread
 from isograd.errors import ConfigError, IsogradError
 from isograd.launch.process import Process
 from isograd.losses import sigmoid_contrastive, softmax_contrastive
@@ -45,6 +46,7 @@ class ContrastiveTask:
             raise ConfigError("loss.mask_same_label", "loss.mask_same_label is set, but the data has no labels.")
         self.score_names = score_names(splits, config)
         self.extra_names = ["scale", *["bias"] * (config.loss.kind == "sigmoid")]
+        _show_an_example(splits.train, config)
         if not splits.eval:
             log.info("There is no evaluation data, so evaluation is skipped. Set data.eval_path to have it.")
 
@@ -115,6 +117,17 @@ class ContrastiveTask:
             else:
                 losses.append(softmax_contrastive(a, b, symmetric=config.symmetric, **options))
         return sum(losses[1:], losses[0])
+
+
+def _show_an_example(source: Any, config: Config) -> None:
+    """So that a wrong column or format is seen at once."""
+    for index in spread(len(source), 10):
+        with suppress(BadSample):
+            shown: dict[str, Any] = {"text": list(source.texts(index))}
+            if config.data.kind == "text":
+                shown = {"anchor": source.anchor(index), "positive": shown["text"], "negative": source.negatives(index)}
+            log.info("%s training samples, such as %.300s", f"{len(source):,}", ascii(shown))
+            return
 
 
 def _read_share(transform: PairTransform, source: Source, order: Order, process: Process, step: int) -> PairBatch:
