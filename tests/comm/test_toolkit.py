@@ -5,7 +5,9 @@ import dataclasses
 import random
 import socket
 import threading
+import time
 import weakref
+from datetime import timedelta
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 from isograd import comm
+from isograd.comm.agreeing import outlasting_timeouts
 from tests.comm.test_gathering import DTYPES, groups_of_this_rank
 from tests.ranks import run_ranks
 
@@ -192,3 +195,14 @@ def test_freeing_cached_memory_collects_unreachable_tensors():
     del cycle
     comm.free_cached_memory()
     assert tensor() is None
+
+
+def wait_longer_than_the_timeout():
+    dist.distributed_c10d.set_timeout(timedelta(seconds=4), comm.object_group())
+    with outlasting_timeouts():
+        time.sleep(6 * comm.rank())
+    return comm.gather_objects(comm.rank())
+
+
+def test_ranks_can_wait_for_an_index_beyond_the_timeout():
+    assert run_ranks(2, wait_longer_than_the_timeout) == [[0, 1]] * 2

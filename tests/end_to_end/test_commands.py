@@ -110,3 +110,10 @@ def test_the_wheel_trains_outside_the_checkout(tmp_path):
     status, output = run(command, tmp_path, env=os.environ | {"PYTHONPATH": str(tmp_path / "site")})
     assert status == 0, output
     assert read_result(tmp_path / "run")["steps"] == 2
+
+
+def test_a_brace_range_needs_no_second_quotes_and_an_expanded_one_is_refused(tmp_path):
+    status, output = run([*TRAIN, "+experiment=clip", "data.path=s/{00..11}.tar", "--cfg=job"], tmp_path)
+    assert (status, "path: s/{00..11}.tar" in output) == (0, True)
+    status, output = run([*TRAIN, "+experiment=clip", "data.path=s/00.tar", "data.path=s/01.tar"], tmp_path)
+    assert (status, "put it in quotes" in output) == (1, True)

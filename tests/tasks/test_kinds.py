@@ -8,6 +8,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel, AutoProcessor
 
+from isograd.commands.evaluate import evaluate
 from isograd.commands.export import export
 from isograd.engine import training
 from isograd.engine.optimizer import optimizer_factory
@@ -15,7 +16,7 @@ from isograd.errors import IsogradError
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.encoders import text_overrides
 from tests.ranks import run_ranks, this_process
-from tests.samples import build_task, exported_bytes, make_config, table_overrides
+from tests.samples import build_task, exported_bytes, make_config, read_metrics, table_overrides
 from tests.tasks.in_ranks import judge_configs, passes_of, train_and_embed
 
 IMAGE_TEXT = {
@@ -166,3 +167,29 @@ def test_each_group_of_parameters_trains_at_its_own_rate(table, tmp_path):
 def test_what_cannot_train_exactly_is_refused_at_start(config_of, encoders, case, options, message):
     with pytest.raises(IsogradError, match=message):
         ContrastiveTask(config_of(case, options.format(root=encoders)), this_process())
+
+
+def test_eval_gives_a_text_runs_scores_from_its_checkpoint_and_from_its_export(
+    config_of, text_pairs, tmp_path, monkeypatch, capsys
+):
+    monkeypatch.setattr("sys.argv", ["isograd"])
+    options = f"train.steps=2 optim.lr=0.01 data.eval_path={text_pairs} run_dir={tmp_path / 'run'}"
+    training.train(config_of("lora", options), this_process())
+    scores = {name: value for name, value in read_metrics(tmp_path / "run")[-1].items() if name.startswith("eval/")}
+    alone = (tmp_path / "run/export").rename(tmp_path / "alone")
+    for arguments in ([tmp_path / "run"], [alone, f"data.eval_path={text_pairs}"]):
+        evaluate(list(map(str, arguments)))
+        assert json.loads(capsys.readouterr().out.splitlines()[-1]) == pytest.approx(scores)
+
+    records = [json.loads(line) for line in text_pairs.read_text().splitlines()]
+    model = SentenceTransformer(str(alone), device="cpu")
+    texts = [text for record in records for text in (record["positive"], *record["negative"])]
+    tokens = {text: tuple(model.preprocess([f"text: {text}"])["input_ids"][0].tolist()) for text in texts}
+    candidates = list({ids: text for text, ids in tokens.items()}.values())
+    similarity = model.encode_query([record["anchor"] for record in records]) @ model.encode_document(candidates).T
+    right = {(record["anchor"], tokens[record["positive"]]) for record in records}
+    ranks = [
+        next(rank for rank, n in enumerate((-row).argsort(), 1) if (record["anchor"], tokens[candidates[n]]) in right)
+        for record, row in zip(records, similarity, strict=True)
+    ]
+    assert scores["eval/mrr"] == pytest.approx(sum(1 / rank for rank in ranks) / len(ranks))
