@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import cv2
 from torch.utils.data import DataLoader, Dataset
 
+from isograd.data.forking import CheckedFork
 from isograd.errors import IsogradError
 
 T = TypeVar("T")
@@ -29,6 +30,7 @@ class Loader:
         workers = min(self.workers, len(numbers))
         # A forked worker needs no imports.
         start_method = self.start_method or ("fork" if sys.platform == "linux" else None)
+        context = CheckedFork() if start_method == "fork" else start_method
         with self.while_starting(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="This DataLoader will create")
             batches = iter(
@@ -40,7 +42,7 @@ class Loader:
                     collate_fn=_unchanged,
                     pin_memory=self.pin_memory,
                     worker_init_fn=self._start_worker,
-                    multiprocessing_context=start_method if workers else None,
+                    multiprocessing_context=context if workers else None,
                 )
             )
         for batch in batches:
