@@ -1,5 +1,5 @@
 # @package _global_
-# all-MiniLM-L6-v2 learns to find a word from its definition. Under ten minutes on two cores, after a 90 MB download.
+# all-MiniLM-L6-v2 learns to find a word from its definition. About twelve minutes on two cores, after a 90 MB download.
 defaults:
   - embed
   - override /data: wordnet
