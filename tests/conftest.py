@@ -1,11 +1,22 @@
+import gc
 import os
 
 import pytest
 import torch
 
-from tests.samples import build_task, write_pairs
+from tests.samples import build_task, export, write_pairs
 
 pytest_plugins = ["tests.encoders"]
+
+
+def pytest_configure():
+    # Tests run side by side, and OpenMP's threads spin while they wait for a core.
+    os.environ["OMP_NUM_THREADS"] = "1"
+    torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
@@ -22,7 +33,7 @@ def table(tmp_path_factory):
 def saved_clip(table, tmp_path_factory):
     """A folder such as `model.path` takes."""
     folder = tmp_path_factory.mktemp("models") / "clip"
-    build_task(table, "seed=5").export(folder)
+    export(build_task(table, "seed=5"), folder)
     return folder
 
 

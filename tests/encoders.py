@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers as hf
 
-from tests.samples import WORDS, build_task
+from tests.samples import WORDS, build_task, export
 
 SHAPE = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
 VOCABULARY = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS, "same", "caption", "find", "text", ":"]
@@ -69,5 +69,5 @@ def encoders(table, tmp_path_factory):
     prompts = {"query": "find text: ", "document": "text: "}
     sentence = SentenceTransformer(modules=[*layers, modules.Dense(16, 12)], prompts=prompts, device="cpu")
     sentence.save(str(root / "sentence"), create_model_card=False)
-    build_task(table, "model.arch.family=siglip").export(root / "siglip")
+    export(build_task(table, "model.arch.family=siglip"), root / "siglip")
     return root

@@ -9,6 +9,7 @@ import pytest
 from isograd import comm
 from isograd.engine import training
 from isograd.launch import signals
+from isograd.tasks.choosing import build_task
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.samples import train
 
@@ -22,11 +23,11 @@ def in_each_step(action):
             action(step, batch)
             return super().accumulate_gradient(batch, step)
 
-    training.ContrastiveTask = Watched
+    training.build_task = Watched
     try:
         yield
     finally:
-        training.ContrastiveTask = ContrastiveTask
+        training.build_task = build_task
 
 
 def train_until(last_step, table, run_dir, options, number=signal.SIGTERM, observe=lambda step, batch: None):

@@ -1,6 +1,8 @@
 """Small configs, tables and models for the tests to train on."""
 
 import csv
+import dataclasses
+import functools
 import json
 from pathlib import Path
 
@@ -8,10 +10,15 @@ import cv2
 import hydra
 import numpy as np
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from omegaconf import OmegaConf
 
 from isograd.commands.composing import conf_folder
-from isograd.config.building import build_config, schema_node
+from isograd.config.building import build_config, from_stored, schema_node
+from isograd.config.checks import check
+from isograd.config.schema import ModelConfig
 from isograd.engine import training
+from isograd.models.export import export_model
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import this_process
 
@@ -33,10 +40,38 @@ def read(config, failing_rank):
 """
 
 
-def make_config(*overrides):
+def compose(*overrides):
     ConfigStore.instance().store("schema", schema_node())
     with hydra.initialize_config_dir(str(conf_folder()), version_base="1.3"):
-        return build_config(hydra.compose("config", [str(override) for override in overrides]))
+        return hydra.compose("config", [str(override) for override in overrides])
+
+
+def compose_config(*overrides):
+    return build_config(compose(*overrides))
+
+
+@functools.cache
+def _of_groups(*groups):
+    return from_stored(OmegaConf.to_container(compose(*groups), resolve=True))
+
+
+def make_config(*overrides):
+    """As `compose_config`, but Hydra, which takes half a second, runs once for each choice of groups."""
+    parsed = OverridesParser.create().parse_overrides([str(override) for override in overrides])
+    keys = [one for one in parsed if "." in one.key_or_group or one.key_or_group in ("seed", "run_dir")]
+    config = _of_groups(*(one.input_line for one in parsed if one not in keys))
+    for one in keys:
+        config = _with(config, one.key_or_group.split("."), one.value())
+    check(config)
+    return config
+
+
+def _with(section, keys, value):
+    if not keys:
+        return tuple(value) if isinstance(value, list) else value
+    if isinstance(section, dict):
+        return section | {keys[0]: _with(section.get(keys[0], {}), keys[1:], value) if keys[1:] else value}
+    return dataclasses.replace(section, **{keys[0]: _with(getattr(section, keys[0]), keys[1:], value)})
 
 
 def table_overrides(table):
@@ -74,6 +109,10 @@ def train(table, run_dir, options="", device="cpu"):
 
 def build_task(table, *overrides, device="cpu"):
     return ContrastiveTask(make_config(*table_overrides(table), *overrides), this_process(device))
+
+
+def export(task, folder, **options):
+    export_model(task.assembly, ModelConfig(**options), folder)
 
 
 def losses(run_dir):

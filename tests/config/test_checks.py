@@ -9,7 +9,7 @@ from isograd.config.building import build_config, to_yaml
 from isograd.config.checks import shard_size
 from isograd.config.reference import with_key_table
 from isograd.errors import ConfigError
-from tests.samples import make_config, table_overrides
+from tests.samples import compose_config, table_overrides
 
 
 @pytest.mark.parametrize(
@@ -57,11 +57,11 @@ from tests.samples import make_config, table_overrides
 )
 def test_an_impossible_setting_is_refused_with_its_reason(overrides, message):
     with pytest.raises(ConfigError, match=re.escape(message)):
-        make_config("+experiment=clip_digits", *overrides.split())
+        compose_config("+experiment=clip_digits", *overrides.split())
 
 
 def test_shards_must_divide_the_ranks_and_default_to_a_node():
-    config = make_config("+experiment=clip_digits", "parallelism=hsdp")
+    config = compose_config("+experiment=clip_digits", "parallelism=hsdp")
     assert shard_size(config, world_size=6, local_size=3) == 3
     with pytest.raises(ConfigError, match=r"4 does not divide the 6 ranks\. Use one of 1, 2, 3, 6"):
         shard_size(config, world_size=6, local_size=4)
@@ -70,7 +70,7 @@ def test_shards_must_divide_the_ranks_and_default_to_a_node():
 @pytest.mark.parametrize("optim", ["adamw", "sgd", "muon"])
 @pytest.mark.parametrize("experiment", ["clip", "clip_digits", "clip_fashion", "siglip", "embed", "embed_wordnet"])
 def test_every_optimiser_composes_with_every_experiment(table, experiment, optim):
-    config = make_config(f"+experiment={experiment}", f"optim={optim}", f"data.path={table}", "model.path=a/b")
+    config = compose_config(f"+experiment={experiment}", f"optim={optim}", f"data.path={table}", "model.path=a/b")
     assert config.optim._target_.lower().endswith(f".{optim}")
     assert config.optim.momentum is None
     with pytest.raises(dataclasses.FrozenInstanceError):
@@ -79,7 +79,7 @@ def test_every_optimiser_composes_with_every_experiment(table, experiment, optim
 
 def test_a_stored_config_gives_the_same_config_from_any_directory(table, monkeypatch):
     monkeypatch.chdir(table.parent)
-    config = make_config(
+    config = compose_config(
         *table_overrides(table.name), "optim.betas=[0.8,0.9]", "data.columns.text='007'", r"data.columns.image='\${x}'"
     )
     assert config.data.columns.image == "${x}"

@@ -126,7 +126,7 @@ def train_with_overflows(table, run_dir, options, bad_steps):
             with self.image_tower.parallel.module.register_forward_hook(overflow):
                 return super().accumulate_gradient(batch, step)
 
-    training.ContrastiveTask = Overflowing
+    training.build_task = Overflowing
     try:
         train(table, run_dir, options)
     except IsogradError as error:

@@ -84,6 +84,7 @@ def test_cpus_are_divided_only_among_the_ranks_that_may_use_them():
 
 
 def threads_after_setup(variables):
+    os.environ.pop("OMP_NUM_THREADS", None)
     os.environ.update(variables)
     os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
     torch.set_num_threads(3)

@@ -11,7 +11,7 @@ from isograd.engine.verification import judge
 from isograd.errors import ConfigError
 from isograd.launch.process import Process
 from isograd.models.tokenizer import learn_tokenizer
-from tests.samples import build_task, make_config, table_overrides
+from tests.samples import build_task, export, make_config, table_overrides
 
 
 @pytest.fixture
@@ -40,7 +40,7 @@ def test_the_same_captions_always_give_the_same_tokenizer():
 
 
 def test_a_folder_saved_in_bfloat16_trains_in_float32_with_the_given_dropout(table, folder, tmp_path):
-    load(table, folder, "model.dtype=bfloat16").export(tmp_path / "half")
+    export(load(table, folder, "model.dtype=bfloat16"), tmp_path / "half", dtype="bfloat16")
     assert CLIPModel.from_pretrained(tmp_path / "half").dtype == torch.bfloat16
     model = load(table, tmp_path / "half", "model.dropout=0.25").model
     saved = load_file(folder / "model.safetensors")

@@ -16,7 +16,7 @@ def judge_configs(configs):
 def train_and_embed(configs):
     """The first six samples, as each trained task embeds them."""
     tasks, embeddings = [], {}
-    training.ContrastiveTask = lambda *arguments: tasks.append(ContrastiveTask(*arguments)) or tasks[-1]
+    training.build_task = lambda *arguments: tasks.append(ContrastiveTask(*arguments)) or tasks[-1]
     for case, config in configs.items():
         training.train(config, this_process())
         encoders = tasks[-1].encoders

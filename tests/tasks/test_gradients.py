@@ -83,6 +83,7 @@ def test_a_replay_uses_the_first_passes_dropout_masks_on_a_gpu(table):
     run_ranks(1, check_replays, table, "train.precision=fp32", "cuda")
 
 
+@pytest.mark.slow
 def test_compiled_layers_give_the_eager_gradient_with_dropout_on(table):
     options = "parallelism=fsdp train.activation_checkpointing=true train.batch_size=12 model.arch.text.layers=1"
     eager = run_ranks(2, check_replays, table, options)[0]

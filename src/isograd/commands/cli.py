@@ -11,6 +11,7 @@ from isograd.commands.composing import compose_and_call
 from isograd.commands.doctor import doctor
 from isograd.commands.evaluate import evaluate
 from isograd.commands.export import export
+from isograd.commands.inspect import inspect
 from isograd.commands.report import report
 from isograd.commands.train import train
 from isograd.commands.verify import verify
@@ -22,6 +23,7 @@ from isograd.launch.signals import Stopped, handle_signals
 _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "train": partial(compose_and_call, train),
     "verify": partial(compose_and_call, verify),
+    "inspect": inspect,
     "eval": evaluate,
     "export": export,
     "report": report,
@@ -32,6 +34,7 @@ usage: isograd COMMAND ...
 
   train OVERRIDES    Train a model:  isograd train +experiment=clip_digits
   verify OVERRIDES   Compare a layout's gradient with plain autograd.
+  inspect OVERRIDES  Show which tokens of a rollout record are trained.
   eval RUN           Evaluate a checkpoint or an export.
   export RUN         Write a checkpoint as a folder that transformers loads.
   report FOLDER      Rank the runs of a sweep, as a table, a CSV and an HTML page.

@@ -43,7 +43,7 @@ def evaluate(arguments: Sequence[str]) -> None:
             raise IsogradError(f"{args.folder} names no evaluation data. Add data.eval_path=FILE.")
     elif "data._target_" not in given:
         data = {
-            key: data[key] for key in ("kind", "max_length") if key in data
+            key: data[key] for key in ("kind", "max_length", "template_args") if key in data
         }  # another dataset takes none of this one's paths
     # The layout was the trainer's, and the model comes from the folder.
     base: dict[str, Any] = {key: stored[key] for key in ("seed", "train", "eval") if key in stored}
@@ -52,6 +52,9 @@ def evaluate(arguments: Sequence[str]) -> None:
     if not is_export(candidates[0]):
         model = from_stored(stored).model
         base["model"] = {"lora": asdict(replace(model.lora, export="merged")), "freeze": model.freeze}
+    if data.get("kind") == "chat" or "data.kind=chat" in overrides:
+        base["loss"] = {"kind": "cross_entropy"}
+        data["chat_template"] = None  # it is saved with the model
     base |= {"data": data, "checkpoint": {"init_from": str(candidates[0])}}
     compose_and_call(partial(_evaluate, folder, args.step), overrides, base, needs_training_data=False)
 

@@ -15,6 +15,7 @@ def export(arguments: Sequence[str]) -> None:
     parser.add_argument("--out", type=Path, help="default: RUN/export if that is free, else RUN/export-STEP")
     parser.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the run's model.dtype")
     parser.add_argument("--lora", choices=("merged", "adapter"), help="default: the run's model.lora.export")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the code that comes with the model")
     args = parser.parse_args(arguments)
     candidates = locate_model(folder := args.folder.expanduser().absolute(), args.step)
     if is_export(candidates[0]):
@@ -22,4 +23,5 @@ def export(arguments: Sequence[str]) -> None:
     from isograd.engine import saved_models
 
     # It looks for the checkpoint again: a live run may have pruned this one during the import.
-    saved_models.export(folder, args.step, args.out and args.out.expanduser().absolute(), args.dtype, args.lora)
+    out = args.out and args.out.expanduser().absolute()
+    saved_models.export(folder, args.step, out, args.dtype, args.lora, args.trust_remote_code)

@@ -1,9 +1,12 @@
 """Run a function on every rank: in this process, in new local ones, or as one of srun's or torchrun's."""
 
+import gc
 import os
 import pkgutil
 import socket
-from contextlib import nullcontext
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -40,6 +43,19 @@ def run_on_ranks(function: str, config: Config, arguments: tuple[Any, ...] = (),
     run_rank(given)
 
 
+@contextmanager
+def importing_quickly() -> Iterator[None]:
+    """Modules are never garbage. Searching them costs a quarter of the start, and unshares forked workers' pages."""
+    first = "torch" not in sys.modules  # later, a sweep's earlier runs would be kept for good
+    gc.disable()
+    try:
+        yield
+    finally:
+        if first:
+            gc.freeze()
+        gc.enable()
+
+
 def _run_rank(
     function: str,
     arguments: tuple[Any, ...],
@@ -50,8 +66,9 @@ def _run_rank(
 ) -> None:
     # A job that is pre-empted while it starts must get as far as requeueing itself.
     with deferring() if resumable and in_batch_job() else nullcontext():
-        from isograd.launch.joining import join, leave
+        with importing_quickly():
+            from isograd.launch.joining import join, leave
 
-        run = pkgutil.resolve_name(function)
+            run = pkgutil.resolve_name(function)
         run(*arguments, config, join(process, config.cluster, store_socket))
         leave()

@@ -94,7 +94,7 @@ def explain(error: OmegaConfBaseException) -> ConfigError:
 
 def unknown_key(key: str) -> ConfigError:
     known = [name for name, _, _ in settings(Config())]
-    if key.rpartition(".")[0].endswith((".args", ".sbatch")):
+    if any(isinstance(value, dict) and key.startswith(f"{name}.") for name, value, _ in settings(Config())):
         return ConfigError(key, f"{key} is not set yet. Add it with a plus: +{key}=VALUE.")
     elsewhere = [name for name in known if name.rpartition(".")[2] == key.rpartition(".")[2]]
     sections = sorted({name.rpartition(".")[0] for name in known})
@@ -138,5 +138,9 @@ def _with_absolute_paths(config: Config) -> Config:
         run_dir=config.run_dir and str(Path(config.run_dir).expanduser().absolute()),
         model=with_absolute(config.model, "path", "vision_path", "text_path"),
         checkpoint=with_absolute(config.checkpoint, "init_from"),
-        data=dataclasses.replace(with_absolute(config.data, "path", "eval_path"), mix=mix),
+        data=dataclasses.replace(
+            with_absolute(config.data, "path", "eval_path", "chat_template"),
+            mix=mix,
+            media=with_absolute(config.data.media, "root"),
+        ),
     )

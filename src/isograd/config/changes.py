@@ -11,7 +11,8 @@ from isograd.config.schema import Config
 _FREE = (
     "run_dir", "cluster", "parallelism", "eval", "checkpoint", "model.dtype", "model.loading", "model.lora.export",
     "data.path", "data.eval_path", "data.columns", "data.shared", "data.workers", "data.mix",
-    "data.cache_dir", "data.max_bad_share",
+    "data.cache_dir", "data.max_bad_share", "data.media.root", "data.chat_template",
+    "model.attention", "model.trust_remote_code", "train.micro_batch_tokens",
     "train.micro_batch_size", "train.activation_checkpointing", "train.compile", "train.max_skipped_steps",
     "train.steps", "train.epochs",
 )  # fmt: skip

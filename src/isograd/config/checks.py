@@ -9,6 +9,7 @@ from typing import Any
 from isograd.config.paths import is_hub_dataset, is_pattern
 from isograd.config.schema import (
     FILES_READER,
+    POLICY_LOSSES,
     ClusterConfig,
     Config,
     DataConfig,
@@ -28,6 +29,7 @@ def check(config: Config) -> None:
     """Everything that can be known before data or a model is opened."""
     check_bounds(config)
     _check_cluster(config.cluster)
+    _check_task(config)
     if config.train.steps is None and config.train.epochs is None:
         raise ConfigError("train.epochs", "train.steps and train.epochs are both null. Set one of them.")
     if config.parallelism.shard_size is not None and config.parallelism.strategy != "hsdp":
@@ -105,6 +107,40 @@ def _check_cluster(cluster: ClusterConfig) -> None:
         )
 
 
+def _check_task(config: Config) -> None:
+    chat, loss = config.data.kind == "chat", config.loss
+    if chat != (loss.kind in POLICY_LOSSES):
+        fitting = ", ".join(POLICY_LOSSES if chat else ("softmax", "sigmoid"))
+        raise ConfigError("loss.kind", f"loss={loss.kind} does not fit data.kind={config.data.kind}. Use {fitting}.")
+    for (key, value, definition), (_, default, _) in zip(settings(config), settings(Config()), strict=True):
+        unbounded = loss.kind == "cross_entropy" and key in ("loss.clip_low", "loss.clip_high", "loss.age_decay")
+        foreign = definition.metadata.get("chat", chat) != chat or (chat and key.startswith("data.columns."))
+        if value != default and (unbounded or foreign):
+            raise ConfigError(key, f"{key} has no meaning under loss={loss.kind}. Leave it out.")
+    if not chat:
+        if config.train.batch_size < 2:
+            raise ConfigError("train.batch_size", "train.batch_size=1 must be at least 2: a pair needs negatives.")
+        return
+    if not (config.model.path or config.checkpoint.init_from):
+        raise ConfigError(
+            "model.path", "model.path must name a chat model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
+    if "text" in config.model.freeze:
+        raise ConfigError("model.freeze", "model.freeze can name only the vision tower of a chat model.")
+    if (template := config.data.chat_template) and not Path(template).is_file():
+        raise ConfigError("data.chat_template", f"data.chat_template={template[:200]} is not a file.")
+    if (root := config.data.media.root) and not Path(root).is_dir():
+        raise ConfigError("data.media.root", f"data.media.root={root} is not a folder.")
+    for name in {
+        "tools",
+        "tokenize",
+        "add_generation_prompt",
+        "chat_template",
+        "messages",
+    } & config.data.template_args.keys():
+        raise ConfigError(f"data.template_args.{name}", f"data.template_args.{name} is not yours to set.")
+
+
 def _check_optimizer(optim: OptimConfig) -> None:
     _check_entries("optim.groups", optim.groups, {"match": str}, {"lr": int | float, "weight_decay": int | float})
     for option in optim.args:
@@ -118,9 +154,9 @@ def _check_optimizer(optim: OptimConfig) -> None:
 
 
 def _check_allowed_changes(allowed: tuple[str, ...]) -> None:
-    keys = [f"{key}." for key, _, _ in settings(Config())]
+    keys = {f"{key}.": isinstance(value, dict) for key, value, _ in settings(Config())}
     for name in allowed:
-        if not any(key.startswith(f"{name}.") or (key.endswith(".args.") and name.startswith(key)) for key in keys):
+        if not any(key.startswith(f"{name}.") or (keys[key] and name.startswith(key)) for key in keys):
             raise ConfigError("checkpoint.allow_changes", f"checkpoint.allow_changes lists {name}, which is no key.")
 
 

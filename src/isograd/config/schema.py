@@ -10,9 +10,15 @@ def _key(default: Any, doc: str, **bounds: Any) -> Any:
     """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below`, `length`
     and `may_be_empty`.
 
-    `slurm` marks one that has a meaning only under `cluster=slurm`.
+    `slurm` marks one that has a meaning only under `cluster=slurm`, and `chat` one that has a meaning only with
+    `data.kind=chat` (True), or only without (False).
     """
     return field(default=default, metadata={"doc": doc, **bounds})
+
+
+def _mapping(doc: str, **marks: Any) -> Any:
+    """A setting whose keys the user adds, with a plus on the command line."""
+    return field(default_factory=dict, metadata={"doc": doc, **marks})
 
 
 @dataclass(frozen=True)
@@ -41,9 +47,7 @@ class ClusterConfig:
     qos: str | None = _key(None, "`slurm`: the quality of service.", slurm=True)
     constraint: str | None = _key(None, "`slurm`: the nodes' features.", slurm=True)
     setup: tuple[str, ...] = _key((), "`slurm`: shell lines to run before srun.", slurm=True)
-    sbatch: dict[str, Any] = field(
-        default_factory=dict, metadata={"doc": "`slurm`: further sbatch options, by their long names.", "slurm": True}
-    )
+    sbatch: dict[str, Any] = _mapping("`slurm`: further sbatch options, by their long names.", slurm=True)
     wait: bool = _key(True, "`slurm`: wait for the job. False: submit and return.", slurm=True)
     dry_run: bool = _key(False, "`slurm`: print the batch script, and submit nothing.", slurm=True)
 
@@ -79,8 +83,12 @@ class ArchitectureConfig:
 
 @dataclass(frozen=True)
 class PromptsConfig:
-    anchor: str | None = _key(None, "Put before each anchor. Null: the folder's `query` prompt.", may_be_empty=True)
-    positive: str | None = _key(None, "Before positives and negatives. Null: its `document` prompt.", may_be_empty=True)
+    anchor: str | None = _key(
+        None, "Put before each anchor. Null: the folder's `query` prompt.", may_be_empty=True, chat=False
+    )
+    positive: str | None = _key(
+        None, "Before positives and negatives. Null: its `document` prompt.", may_be_empty=True, chat=False
+    )
 
 
 @dataclass(frozen=True)
@@ -95,10 +103,13 @@ class LoraConfig:
 @dataclass(frozen=True)
 class ModelConfig:
     path: str | None = _key(None, "A Hub name or folder. Null: a pair of encoders, or random weights shaped by `arch`.")
-    vision_path: str | None = _key(None, "A vision encoder, to pair with `text_path`.")
-    text_path: str | None = _key(None, "A text encoder, to pair with `vision_path`.")
+    vision_path: str | None = _key(None, "A vision encoder, to pair with `text_path`.", chat=False)
+    text_path: str | None = _key(None, "A text encoder, to pair with `vision_path`.", chat=False)
     pooling: str | None = _key(
-        None, "Of a text encoder. Null: its folder's, else `mean`.", choices=("mean", "cls", "last", "max", "pooler")
+        None,
+        "Of a text encoder. Null: its folder's, else `mean`.",
+        choices=("mean", "cls", "last", "max", "pooler"),
+        chat=False,
     )
     prompts: PromptsConfig = PromptsConfig()
     freeze: tuple[str, ...] = _key((), "The tower that is not trained.", choices=("vision", "text"))
@@ -112,6 +123,15 @@ class ModelConfig:
     loading: str = _key(
         "slices", "Each rank reads its own part of `path`, or rank 0 sends it.", choices=("slices", "stream")
     )
+    attention: str | None = _key(
+        None,
+        "Chat: null is transformers' choice.",
+        choices=("sdpa", "eager", "flex_attention", "flash_attention_2", "flash_attention_3"),
+        chat=True,
+    )
+    trust_remote_code: bool = _key(False, "Chat: run the code that comes with the model.", chat=True)
+    overrides: dict[str, Any] = _mapping("Chat: keys of the model's config, such as `decoder_sparse_step`.", chat=True)
+    processor: dict[str, Any] = _mapping("Chat: settings of its image and video processors, such as `fps`.", chat=True)
     arch: ArchitectureConfig = ArchitectureConfig()
 
 
@@ -119,10 +139,21 @@ class ModelConfig:
 class ColumnsConfig:
     image: str = _key("image", "The column of images, or of their paths relative to the table.")
     text: str | None = _key("text", "The column of captions. Null: images are described by their labels.")
-    anchor: str = _key("anchor", "`text` pairs: the column of queries.")
-    positive: str = _key("positive", "`text` pairs: the column of what matches them.")
+    anchor: str = _key("anchor", "`text` pairs: the column of queries.", chat=False)
+    positive: str = _key("positive", "`text` pairs: the column of what matches them.", chat=False)
     negative: str | None = _key("negative", "`text` pairs: the optional column of hard negatives.")
     label: str | None = _key("label", "The optional column of classes.")
+
+
+@dataclass(frozen=True)
+class MediaConfig:
+    root: str | None = _key(None, "Chat: the folder of images and videos. Null: that of the record's file.", chat=True)
+    allow_outside: bool = _key(False, "Chat: read paths outside that folder.", chat=True)
+    allow_remote: bool = _key(False, "Chat: fetch http and https URLs.", chat=True)
+    max_pixels: int | None = _key(
+        None, "Chat: of each image or frame. A part's own may be lower.", at_least=1, chat=True
+    )
+    max_frames: int | None = _key(None, "Chat: of a video. Null: as the processor samples them.", at_least=1, chat=True)
 
 
 FILES_READER = "isograd.data.read_files"
@@ -131,42 +162,65 @@ FILES_READER = "isograd.data.read_files"
 @dataclass(frozen=True)
 class DataConfig:
     _target_: str = _key(FILES_READER, "The reader. Set by `data=`, or name your own.")
-    args: dict[str, Any] = field(default_factory=dict, metadata={"doc": "Further keyword arguments of the reader."})
-    kind: str = _key("image_text", "What a pair is.", choices=("image_text", "text"))
+    args: dict[str, Any] = _mapping("Further keyword arguments of the reader.")
+    kind: str = _key("image_text", "What a sample is.", choices=("image_text", "text", "chat"))
     path: str | None = _key(None, "The training data: a file, a folder, a glob, a brace range or a Hub name.")
     mix: tuple[Any, ...] = _key((), "In place of `path`: sources, each `{path: ..., weight: ...}`.")
     eval_path: str | None = _key(None, "The evaluation data. Null: no evaluation.")
     columns: ColumnsConfig = ColumnsConfig()
-    templates: tuple[str, ...] = _key(("a photo of a {}.",), "Captions for images that have only a class.")
+    templates: tuple[str, ...] = _key(("a photo of a {}.",), "Captions for images that have only a class.", chat=False)
     max_bad_share: float = _key(0.01, "Stop if over 10 samples, and over this share, are bad.", at_least=0, at_most=1)
     shuffle_block: int = _key(64, "Neighbours that a large source reads in a row. 1: a full shuffle.", at_least=1)
     cache_dir: str | None = _key(None, "For the indexes of large sources. Null: `~/.cache/isograd`.")
-    transforms: tuple[Any, ...] = _key((), "mmcv transforms, each `{type: ...}`, in place of the crop, flip and shift.")
+    transforms: tuple[Any, ...] = _key(
+        (), "mmcv transforms, each `{type: ...}`, in place of the crop, flip and shift.", chat=False
+    )
     augment: bool = _key(True, "False: images get the model's own processor, as in evaluation.")
-    min_crop_area: float = _key(0.9, "A crop keeps this much of the largest square, or more.", above=0, at_most=1)
-    flip: bool = _key(False, "Mirror half the images.")
-    shift: float = _key(0.0, "Move images by up to this share of their side.", at_least=0, at_most=0.5)
+    min_crop_area: float = _key(
+        0.9, "A crop keeps this much of the largest square, or more.", above=0, at_most=1, chat=False
+    )
+    flip: bool = _key(False, "Mirror half the images.", chat=False)
+    shift: float = _key(0.0, "Move images by up to this share of their side.", at_least=0, at_most=0.5, chat=False)
     max_length: int | None = _key(None, "Tokens kept of a text. Null: the model's limit.", at_least=3)
+    chat_template: str | None = _key(None, "Chat: a Jinja file. Null: the model's own.", chat=True)
+    template_args: dict[str, Any] = _mapping("Chat: variables of the template, such as `enable_thinking`.", chat=True)
+    media: MediaConfig = MediaConfig()
     shared: bool = _key(True, "Run the reader once per node, and share its arrays. False: on every rank.")
     workers: int = _key(2, "Loader processes per rank. 0 loads in the rank.", at_least=0, at_most=256)
 
 
+POLICY_LOSSES = ("cross_entropy", "grpo", "gspo", "importance")
+
+
 @dataclass(frozen=True)
 class LossConfig:
-    kind: str = _key("softmax", "Set by `loss=`.", choices=("softmax", "sigmoid"))
-    scale: float | None = _key(None, "A fixed logit scale. Null: learn the model's own.", above=0)
-    max_scale: float | None = _key(100.0, "The learned scale is held below this. Null: free.", above=0)
-    symmetric: bool = _key(True, "`softmax`: both directions. False: only image → text, or anchor → positive.")
-    bias: float | None = _key(None, "`sigmoid`: a fixed bias. Null: learn the model's own, or one from -10.")
-    dims: tuple[int, ...] = _key((), "Matryoshka: add up the loss on each of these leading dimensions.", at_least=1)
-    mask_same_text: bool = _key(False, "Rows that share a text or an image are not each other's negatives.")
-    mask_same_label: bool = _key(False, "Rows that share a label are not each other's negatives.")
+    kind: str = _key("softmax", "Set by `loss=`.", choices=("softmax", "sigmoid", *POLICY_LOSSES))
+    scale: float | None = _key(None, "A fixed logit scale. Null: learn the model's own.", above=0, chat=False)
+    max_scale: float | None = _key(100.0, "The learned scale is held below this. Null: free.", above=0, chat=False)
+    symmetric: bool = _key(
+        True, "`softmax`: both directions. False: only image → text, or anchor → positive.", chat=False
+    )
+    bias: float | None = _key(
+        None, "`sigmoid`: a fixed bias. Null: learn the model's own, or one from -10.", chat=False
+    )
+    dims: tuple[int, ...] = _key(
+        (), "Matryoshka: add up the loss on each of these leading dimensions.", at_least=1, chat=False
+    )
+    mask_same_text: bool = _key(False, "Rows that share a text or an image are not each other's negatives.", chat=False)
+    mask_same_label: bool = _key(False, "Rows that share a label are not each other's negatives.", chat=False)
+    average: str = _key("token", "Chat: what counts equally in the loss.", choices=("token", "sequence"), chat=True)
+    clip_low: float = _key(0.8, "Chat: the ratio's lower bound.", at_least=0, at_most=1, chat=True)
+    clip_high: float = _key(1.3, "Chat: the ratio's upper bound.", at_least=1, chat=True)
+    age_decay: float = _key(
+        0.0, "Chat: the bounds' distance from 1 shrinks by exp(-age_decay * age).", at_least=0, chat=True
+    )
+    temperature: float = _key(1.0, "Chat: divides the logits, as the sampler's did.", above=0, chat=True)
 
 
 @dataclass(frozen=True)
 class OptimConfig:
     _target_: str = _key("torch.optim.AdamW", "The optimiser class. Set by `optim=`, or name your own.")
-    args: dict[str, Any] = field(default_factory=dict, metadata={"doc": "Further keyword arguments of the optimiser."})
+    args: dict[str, Any] = _mapping("Further keyword arguments of the optimiser.")
     lr: float = _key(5e-4, "Peak learning rate, for all parameters that are in no group.", at_least=0)
     groups: tuple[Any, ...] = _key((), "Each `{match: GLOB, lr: ..., weight_decay: ...}`. A name's first match counts.")
     weight_decay: float = _key(0.0, "On matrices; never on biases, gains or the scale.", at_least=0)
@@ -180,8 +234,14 @@ class OptimConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    batch_size: int = _key(256, "Pairs per step, over all ranks.", at_least=2)
+    batch_size: int = _key(256, "Pairs or records per step, over all ranks.", at_least=1)
     micro_batch_size: int | None = _key(None, "Most rows per forward pass. Null: a rank's share.", at_least=1)
+    micro_batch_tokens: int | None = _key(
+        None,
+        "Chat: most tokens per pass; a longer row runs alone. Null: 512 on a CPU, 8,192 on a GPU.",
+        at_least=1,
+        chat=True,
+    )
     steps: int | None = _key(None, "When given, wins over `epochs`.", at_least=1, at_most=10**12)
     epochs: int | None = _key(1, "Each drops its short last batch.", at_least=1, at_most=10**9)
     precision: str = _key("auto", "`auto` is bf16 on a GPU that has it, else fp32.", choices=("auto", "fp32", "bf16"))
@@ -193,10 +253,14 @@ class TrainConfig:
 @dataclass(frozen=True)
 class EvalConfig:
     every: int | None = _key(None, "In steps. The last step is always evaluated; null or 0: only it.", at_least=0)
-    templates: tuple[str, ...] = _key((), "Zero-shot prompts, with `{}` for the class. Empty: the data's own.")
-    linear_probe: int | None = _key(None, "Fit a linear probe on this many training samples. Null: none.", at_least=2)
+    templates: tuple[str, ...] = _key(
+        (), "Zero-shot prompts, with `{}` for the class. Empty: the data's own.", chat=False
+    )
+    linear_probe: int | None = _key(
+        None, "Fit a linear probe on this many training samples. Null: none.", at_least=2, chat=False
+    )
     objective: str | None = _key(
-        None, "The metric that a sweep returns and ranks by. Null: zero-shot top-1, else recall at 1, else `loss`."
+        None, "The metric that a sweep returns and ranks by. Null: zero-shot top-1, recall at 1, `eval/loss` or `loss`."
     )
 
 

@@ -3,10 +3,11 @@
 from isograd.data.digits import read_digits
 from isograd.data.fashion_mnist import read_fashion_mnist
 from isograd.data.files import read_files
+from isograd.data.rollouts import Rollouts
 from isograd.data.sources import BadSample, PairSource, Splits, TextPairSource
 from isograd.data.wordnet import read_wordnet
 
 __all__ = [
-    "BadSample", "PairSource", "Splits", "TextPairSource", "read_digits", "read_fashion_mnist", "read_files",
-    "read_wordnet",
+    "BadSample", "PairSource", "Rollouts", "Splits", "TextPairSource", "read_digits", "read_fashion_mnist",
+    "read_files", "read_wordnet",
 ]  # fmt: skip

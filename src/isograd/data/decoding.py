@@ -27,7 +27,7 @@ def decode_image(content: bytes) -> Image:
         # Pillow reads only the header here, which OpenCV cannot do.
         with warnings.catch_warnings(action="ignore", category=PIL.Image.DecompressionBombWarning):
             header = PIL.Image.open(io.BytesIO(content))
-        _check_size(*header.size)
+        check_size(*header.size)
         if header.format in _BY_PILLOW or (header.has_transparency_data and not header.mode.startswith("I")):
             return _on_white(header)
         image = cv2.imdecode(np.frombuffer(content, np.uint8), cv2.IMREAD_COLOR_RGB)
@@ -44,7 +44,7 @@ def decode_image(content: bytes) -> Image:
     return np.asarray(image, np.uint8)
 
 
-def _check_size(width: int, height: int) -> None:
+def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise UnreadableImage(f"is {width} x {height}, over the limit of {MAX_PIXELS:,} pixels")
     if max(width, height) > MAX_ASPECT_RATIO * min(width, height):

@@ -12,8 +12,9 @@ from pathlib import Path
 from isograd.config.schema import ColumnsConfig, DataConfig
 from isograd.data.decoding import MAX_FILE_BYTES, UnreadableImage, decode_image
 from isograd.data.formats.entries import Wanted
-from isograd.data.formats.finding import find_parts
-from isograd.data.index import open_index
+from isograd.data.formats.finding import Part, find_parts
+from isograd.data.index import Index, open_index
+from isograd.data.rollouts import RolloutFiles
 from isograd.data.sources import AnySource, BadSample, Image, Source, Splits, in_templates, spread
 from isograd.data.views import Mixture
 from isograd.errors import IsogradError, in_plain_words
@@ -29,26 +30,31 @@ def read_files(config: DataConfig) -> Splits:
     train: Source
     if config.mix:
         columns = [dataclasses.replace(config.columns, **part.get("columns", {})) for part in config.mix]
-        sources = [Files(part["path"], config, own) for part, own in zip(config.mix, columns, strict=True)]
+        sources = [_open(part["path"], config, own) for part, own in zip(config.mix, columns, strict=True)]
         train = Mixture(sources, [float(part["weight"]) for part in config.mix])
     else:
         assert config.path is not None
-        train = Files(config.path, config, config.columns)
-    return Splits(train, Files(config.eval_path, config, config.columns, True) if config.eval_path else None)
+        train = _open(config.path, config, config.columns)
+    return Splits(train, _open(config.eval_path, config, config.columns, True) if config.eval_path else None)
+
+
+def _open(path: str, config: DataConfig, columns: ColumnsConfig, for_evaluation: bool = False) -> Source:
+    wanted = Wanted(config.kind, columns)
+    try:
+        parts = find_parts(path, wanted, for_evaluation)
+        index = open_index(parts, wanted, config.cache_dir)
+    except OSError as error:
+        if isinstance(worded := in_plain_words(error), IsogradError):
+            raise IsogradError(f"{path} cannot be indexed. {worded} data.cache_dir sets the place.") from error
+        raise IsogradError(f"{error.filename or path} cannot be opened: {error.strerror}.") from error
+    if len(index) == 0:
+        raise IsogradError(f"{path} holds no samples.")
+    return RolloutFiles(index, [part.path for part in parts]) if config.kind == "chat" else Files(index, parts, config)
 
 
 class Files(AnySource):
-    def __init__(self, path: str, config: DataConfig, columns: ColumnsConfig, for_evaluation: bool = False) -> None:
-        wanted = Wanted(config.kind, columns)
-        try:
-            parts = find_parts(path, wanted, for_evaluation)
-            self._index = open_index(parts, wanted, config.cache_dir)
-        except OSError as error:
-            if isinstance(worded := in_plain_words(error), IsogradError):
-                raise IsogradError(f"{path} cannot be indexed. {worded} data.cache_dir sets the place.") from error
-            raise IsogradError(f"{error.filename or path} cannot be opened: {error.strerror}.") from error
-        if len(self._index) == 0:
-            raise IsogradError(f"{path} holds no samples.")
+    def __init__(self, index: Index, parts: Sequence[Part], config: DataConfig) -> None:
+        self._index = index
         self._parts = [(part.path, part.path if part.names is not None else part.path.parent) for part in parts]
         self._templates = config.templates
         facts = self._index.facts

@@ -22,17 +22,18 @@ from isograd.data.formats.members import IMAGE_SUFFIXES
 from isograd.disk import hidden_beside, publish
 from isograd.errors import ConfigError
 
-VERSION = 1  # of the cache's layout and of the readers' results
+VERSION = 2  # of the cache's layout and of the readers' results
 CACHED_FROM_BYTES = 2**23
 MAX_CLASSES = 100_000
 
-_ROWS_PER_BATCH, _IMAGE_BYTES_PER_BATCH = 2**15, 2**26
+_ROWS_PER_BATCH, _BYTES_PER_BATCH = 2**15, 2**26
 _BYTES_PER_FILE = 4096  # what opening one costs
 _READS_BETWEEN_RELEASES = 2**10
 _TEXT, _TEXTS = pa.large_string(), pa.list_(pa.large_string())
 _SCHEMA = pa.schema(
     {"part": pa.int32(), "line": pa.int64(), "texts": _TEXTS, "image": _TEXT, "content": pa.large_binary()}
     | {"span": pa.list_(pa.int64()), "anchor": _TEXT, "negatives": _TEXTS, "label": _TEXT, "problem": _TEXT}
+    | {"value": pa.float64()}
 )
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,9 @@ class Index:
 
     def __len__(self) -> int:
         return len(self._columns["line"])
+
+    def column(self, name: str) -> pa.ChunkedArray:
+        return self._columns[name]
 
     def cell(self, column: str, row: int) -> Any:
         self._reads += 1
@@ -131,8 +135,8 @@ def _in_batches(parts: Sequence[Part], bar: "tqdm[Any]") -> Iterator[list[tuple[
         bar.set_postfix_str(f"file {number + 1:,} of {len(parts):,}", refresh=False)
         for entry in part.read():
             rows.append((number, entry))
-            held += len(entry.content or b"")
-            if len(rows) == _ROWS_PER_BATCH or held > _IMAGE_BYTES_PER_BATCH:
+            held += len(entry.content or b"") + sum(map(len, entry.texts))
+            if len(rows) == _ROWS_PER_BATCH or held > _BYTES_PER_BATCH:
                 bar.update(len(rows))
                 yield rows
                 rows, held = [], 0

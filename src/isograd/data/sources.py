@@ -1,10 +1,12 @@
-"""What a reader returns: pairs that can be read by index."""
+"""What a reader returns: pairs or rollouts that can be read by index."""
 
 import hashlib
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -97,6 +99,23 @@ class TextPairSource(Source):
         return ()
 
 
+class RolloutSource(Source):
+    """Conversations, with what their turns are worth."""
+
+    @abstractmethod
+    def record(self, index: int) -> Mapping[str, Any]: ...
+
+    @abstractmethod
+    def task_mean(self, index: int) -> float | None:
+        """What is taken from a turn's score or reward, where it has no advantage."""
+
+    @abstractmethod
+    def media_root(self, index: int) -> Path: ...
+
+    def texts(self, index: int) -> Sequence[str]:
+        return [json.dumps(self.record(index), default=lambda image: type(image).__name__)]
+
+
 class AnySource(PairSource, TextPairSource):
     """Serves the kind of pair that `data.kind` names."""
 
@@ -145,7 +164,7 @@ class LabelledImages(PairSource):
 
 def open_splits(config: DataConfig) -> Splits:
     splits = resolve_target("data", config._target_, config.args)(config, **config.args)
-    kind = TextPairSource if config.kind == "text" else PairSource
+    kind = {"text": TextPairSource, "image_text": PairSource, "chat": RolloutSource}[config.kind]
     if not isinstance(splits, Splits) or not all(isinstance(part, kind) for part in splits if part is not None):
         raise ConfigError(
             "data._target_",

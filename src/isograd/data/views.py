@@ -4,13 +4,14 @@ import bisect
 import hashlib
 import itertools
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
-from isograd.data.sources import AnySource, Image, Source
+from isograd.data.sources import AnySource, Image, RolloutSource, Source
 
 
-class View(AnySource):
+class View(AnySource, RolloutSource):
     @abstractmethod
     def _route(self, index: int) -> tuple[Any, int]:
         """The source that holds the sample, and its index there."""
@@ -35,6 +36,15 @@ class View(AnySource):
 
     def label_name(self, index: int) -> str | None:
         return self._ask("label_name", index)
+
+    def record(self, index: int) -> Mapping[str, Any]:
+        return self._ask("record", index)
+
+    def task_mean(self, index: int) -> float | None:
+        return self._ask("task_mean", index)
+
+    def media_root(self, index: int) -> Path:
+        return self._ask("media_root", index)
 
     def origin(self, index: int) -> tuple[str | None, int | None]:
         return self._ask("origin", index)

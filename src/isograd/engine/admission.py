@@ -12,7 +12,8 @@ from isograd.engine.runs import read_run
 from isograd.errors import ConfigError, IsogradError
 
 _ORIGINS = ("model.path", "model.vision_path", "model.text_path", "checkpoint.init_from")
-_SHAPES = ("model.arch", "model.lora.rank", "model.lora.alpha", "model.lora.targets", "data.kind")  # of stored weights
+# These give the stored weights their shapes.
+_SHAPES = ("model.arch", "model.lora.rank", "model.lora.alpha", "model.lora.targets", "data.kind")
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_LINES = 10.0
-_SHOWN_SCORES = ("top1", "_at_1")
+_SHOWN_SCORES = ("top1", "_at_1", "eval/loss")
 
 log = logging.getLogger(__name__)
 
@@ -66,6 +66,8 @@ class ProgressDisplay:
     def update(self, row: Mapping[str, float]) -> None:
         step, now = int(row["step"]), time.monotonic()
         status = f"loss {row['loss']:.4f}  {row['samples_per_s']:,.0f} samples/s"
+        if "reward" in row:
+            status = f"reward {row['reward']:.3f}  {status}"
         if self._bar is not None:
             self._bar.update(self._bar_task, completed=step, description=status)
         if now >= self._next_line or step == self._total:

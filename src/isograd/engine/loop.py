@@ -23,6 +23,7 @@ from isograd.engine.recorder import Recorder
 from isograd.errors import IsogradError
 from isograd.launch.signals import Stopped, requested
 from isograd.launch.watchdog import note_progress
+from isograd.models.export import export_model
 from isograd.parallel import clip_grad_norm_
 from isograd.tasks.interface import Task
 
@@ -97,7 +98,9 @@ class Loop:
 
         lr = learning_rate(self.config.optim, step, self.total_steps)
         row = {"step": step, "loss": report.loss.item(), "grad_norm": grad_norm, "lr": lr, "samples": samples}
-        row |= {name: value.item() for name, value in report.extras.items()}
+        row |= {
+            name: value.item() if isinstance(value, torch.Tensor) else value for name, value in report.extras.items()
+        }
         row |= {"samples_per_s": samples / (time.perf_counter() - started), "skipped": skipped_in_a_row > 0}
         if skipped_in_a_row >= self.config.train.max_skipped_steps:
             self.recorder.record(row)
@@ -114,7 +117,7 @@ class Loop:
         try:
             heed_requests()
             if last:
-                self.task.export(self.export)
+                export_model(self.task.assembly, self.config.model, self.export)
             if evaluates:
                 row |= {f"eval/{name}": score for name, score in self.task.evaluate(heed_requests).items()}
             self.checkpoints.judge(progress, row)

@@ -16,7 +16,7 @@ from isograd.engine.run_folder import FORMAT_VERSION, RunFolder
 from isograd.errors import IsogradError
 
 MAX_FILE_BYTES = 2**24
-_DEFAULT_OBJECTIVES = ("eval/zero_shot_top1", "eval/image_to_text_recall_at_1", "eval/recall_at_1", "loss")
+_DEFAULT_OBJECTIVES = ("eval/zero_shot_top1", "eval/image_to_text_recall_at_1", "eval/recall_at_1", "eval/loss", "loss")
 _MAX_DEPTH = 8
 _MAX_VALUES = 10**6
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 from pathlib import Path
+from typing import Any, cast
 
 import torch
 
@@ -9,6 +10,7 @@ from isograd.config.building import from_stored
 from isograd.config.checks import check_adapter_export
 from isograd.config.schema import Config
 from isograd.data.sharing import open_splits_on_node
+from isograd.data.sources import RolloutSource
 from isograd.engine.checkpoints.locating import locate_model
 from isograd.engine.checkpoints.reading import Checkpoint, open_first_whole, open_saved_model
 from isograd.engine.console import logging_to
@@ -21,17 +23,21 @@ from isograd.models.choosing import choose_blueprint
 from isograd.models.export import export_model
 from isograd.tasks.contrastive.encoders import Encoders
 from isograd.tasks.contrastive.evaluation import Evaluator, score_names
+from isograd.tasks.policy.evaluation import Evaluator as PolicyEvaluator
+from isograd.tasks.policy.runner import Runner
 
 
-def export(folder: Path, step: str | None, out: Path | None, dtype: str | None, lora: str | None) -> None:
-    """In one process."""
+def export(
+    folder: Path, step: str | None, out: Path | None, dtype: str | None, lora: str | None, trusted: bool = False
+) -> None:
+    """In one process. A checkpoint's own settings do not decide whether code from it runs."""
     with logging_to(None, console=True):
         checkpoint = open_first_whole(locate_model(folder, step))
     config = from_stored(checkpoint.manifest.config)
     adapters = dataclasses.replace(config.model.lora, export=lora or config.model.lora.export)
-    config = dataclasses.replace(
-        config, model=dataclasses.replace(config.model, dtype=dtype or config.model.dtype, lora=adapters)
-    )
+    changes: dict[str, Any] = {"dtype": dtype or config.model.dtype, "trust_remote_code": trusted, "attention": None}
+    model = dataclasses.replace(config.model, lora=adapters, **changes)
+    config = dataclasses.replace(config, model=model, data=dataclasses.replace(config.data, chat_template=None))
     check_adapter_export(config)
     assembly = assemble(choose_blueprint(config, None, checkpoint.saved), config)
     fill_weights(assembly, config, checkpoint.saved, torch.device("cpu"))
@@ -51,8 +57,12 @@ def evaluate(folder: Path, step: str | None, config: Config, process: Process) -
     with logging_to(None, console=process.is_main):
         if not score_names(splits := open_splits_on_node(config.data), config):
             raise ConfigError("data.eval_path", "There is no evaluation data. Set data.eval_path.")
-        encoders = Encoders(config, process, splits.train, open_saved_model(folder, step, config))
-        scores = Evaluator(encoders, splits, config).scores()
+        saved = open_saved_model(folder, step, config)
+        if config.data.kind == "chat":
+            source = cast(RolloutSource, splits.eval)
+            scores = PolicyEvaluator(Runner(config, process, saved), source, config.train.batch_size).scores()
+        else:
+            scores = Evaluator(Encoders(config, process, splits.train, saved), splits, config).scores()
     if process.is_main:
         print(metrics_line({f"eval/{name}": score for name, score in scores.items()}), end="", flush=True)
 

@@ -31,7 +31,7 @@ from isograd.launch.process import Process
 from isograd.launch.requeue import requeue_if_due
 from isograd.launch.signals import Stopped, deferring
 from isograd.launch.watchdog import watching
-from isograd.tasks.contrastive.task import ContrastiveTask
+from isograd.tasks.choosing import build_task
 from isograd.tasks.interface import Task
 
 _FILE_DELAY_S = 30.0  # a network file system may show another node's file late
@@ -77,7 +77,7 @@ class _Run:
         log.info("Run folder: %s", folder.root)
         build_optimizer = optimizer_factory(config.optim)
         checkpoint = self._own_checkpoint()
-        task = ContrastiveTask(config, self._process, checkpoint.saved if checkpoint else open_initial_model(config))
+        task = build_task(config, self._process, checkpoint.saved if checkpoint else open_initial_model(config))
         _require_known_metric(config.checkpoint.best, task)
         total_steps = config.train.steps or (config.train.epochs or 0) * task.steps_per_epoch
         optimizer = build_optimizer(task.named_parameters())

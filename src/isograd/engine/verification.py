@@ -17,8 +17,7 @@ from isograd.launch.process import Process
 from isograd.models.assembly import assemble
 from isograd.parallel.data_parallel import whole
 from isograd.parallel.storage import allocate, names_by_tensor
-from isograd.tasks.contrastive.task import ContrastiveTask
-from isograd.tasks.plain_reference import plain_gradient
+from isograd.tasks.choosing import build_task
 
 
 @dataclass(frozen=True)
@@ -61,20 +60,23 @@ def judge(config: Config, process: Process) -> Verdict:
         model=dataclasses.replace(config.model, dropout=0.0),
         train=dataclasses.replace(config.train, precision="fp32"),
     )
-    task = ContrastiveTask(config, process, open_initial_model(config))
+    task = build_task(config, process, open_initial_model(config))
     weights = _on_main_rank({names[0]: tensor for tensor, names in names_by_tensor(task.model).items()})
     (batch,) = task.batches(range(1, 2))
-    if len(skipped := [bad for own in gather_objects(batch.skipped) for bad in own]) == config.train.batch_size:
+    if (
+        len(skipped := [bad for own in gather_objects(task.skipped_in(batch)) for bad in own])
+        == config.train.batch_size
+    ):
         raise IsogradError(f"Step 1 has no sample left. The first is {skipped[0]}.")
     loss = task.accumulate_gradient(batch, step=1).loss.item()
     gradient = _on_main_rank({name: p.grad for name, p in task.named_parameters().items() if p.grad is not None})
 
     def judge_on_main() -> Verdict:
-        plain = assemble(task.encoders.assembly.blueprint, config)
+        plain = assemble(task.assembly.blueprint, config)
         allocate(plain.model, torch.device(process.device))
         for tensor, names in names_by_tensor(plain.model).items():
             tensor.detach().copy_(weights.pop(names[0]))
-        plain_loss, expected = plain_gradient(config, task.splits.train, plain.blueprint, plain.model)
+        plain_loss, expected = task.plain_gradient(plain.model)
         return Verdict(loss, plain_loss, compare_gradients(gradient, expected))
 
     return on_main(judge_on_main)

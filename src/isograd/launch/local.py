@@ -132,15 +132,17 @@ def _run_rank(main: RankMain[T], process: Process, store_socket: socket.socket, 
     if sys.platform == "linux":
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")  # a laptop's host name may not resolve
     try:
-        signals.handle_signals()
-        report = _Report(main(process, store_socket))
+        try:
+            signals.handle_signals()
+            report = _Report(main(process, store_socket))
+        finally:  # from here on, the launcher's request to stop must not cut the report short
+            for number in (signal.SIGTERM, signal.SIGINT):
+                signal.signal(number, signal.SIG_IGN)
     except (IsogradError, KeyboardInterrupt) as error:
         report = _Report(error=error, at=time.time())
     except Exception as error:
         failure = IsogradError(f"Rank {process.rank} failed.\n{describe(error).removeprefix('error: ')}")
         report = _Report(error=failure, at=time.time())
-    for number in (signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, signal.SIG_IGN)
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send(report)

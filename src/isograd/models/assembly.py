@@ -13,15 +13,12 @@ from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.config.schema import Config
 from isograd.errors import ConfigError, IsogradError
 from isograd.models.blueprint import Blueprint, Pretrained, Saved
-from isograd.models.clip import SIGMOID_BIAS
 from isograd.models.loading import fill, without_weights
 from isograd.models.lora import import_peft, is_adapter, peft_config
-from isograd.models.new_weights import drawn_like, idle_pooler
-from isograd.models.towers import BATCH_NORMS, Tower, towers_of
+from isograd.models.new_weights import drawn_like
+from isograd.models.towers import BATCH_NORMS
 from isograd.models.weight_files import WeightFiles, WeightsInMemory, find_weight_files
 from isograd.parallel.storage import allocate, own_part
-
-_TEXT_SCALE = 20.0  # where a text encoder's learned scale starts
 
 log = logging.getLogger(__name__)
 
@@ -30,47 +27,25 @@ log = logging.getLogger(__name__)
 class Assembly:
     blueprint: Blueprint
     model: Any
-    towers: dict[str, Tower]
     new_weights: dict[str, Tensor]  # for parameters that no file need have
 
 
 def assemble(blueprint: Blueprint, config: Config) -> Assembly:
     """With the loss's scale and bias, adapters and freezing, but with no memory yet."""
     model = without_weights(blueprint.build)
-    new = blueprint.new_weights(model, config.seed, config.model.freeze)
-    starts = {"logit_scale": math.log(_TEXT_SCALE)} | (
-        {"logit_bias": SIGMOID_BIAS} if config.loss.kind == "sigmoid" else {}
-    )
-    for name, start in starts.items():
-        if not hasattr(model, name):
-            model.register_parameter(name, nn.Parameter(torch.empty((), device="meta")))
-            new[name] = torch.tensor(start)
-
-    towers = towers_of(model, blueprint)
+    new = blueprint.complete(model, config)
     if config.model.lora.rank:
-        trained = [tower for side, tower in towers.items() if side not in config.model.freeze]
-        adapters = peft_config(config.model, transformer := blueprint.transformer(model), trained)
+        transformer, blocks = blueprint.transformer(model), blueprint.trained_blocks(model, config.model.freeze)
+        adapters = peft_config(config.model, transformer, blocks)
         import_peft().inject_adapter_in_model(adapters, transformer, low_cpu_mem_usage=True)
         for name, parameter in model.named_parameters():
             if is_adapter(name):
                 new[name] = (
                     drawn_like(parameter, config.seed, name) if "lora_A" in name else torch.zeros(parameter.shape)
                 )
-            # Projections that joined two encoders have nothing pretrained to keep.
-            joins = config.model.vision_path and name in ("visual_projection.weight", "text_projection.weight")
-            parameter.requires_grad_(bool(is_adapter(name) or joins))
-    for side, tower in towers.items():
-        if side in config.model.freeze:
-            tower.requires_grad_(False)
-        for name in idle_pooler(model, f"{side}_model") if tower.pooling != "pooler" else ():
-            model.get_parameter(name).requires_grad_(False)
-    model.logit_scale.requires_grad_(config.loss.scale is None)
-    if hasattr(model, "logit_bias"):
-        model.logit_bias.requires_grad_(config.loss.kind == "sigmoid" and config.loss.bias is None)
-    model.train()
-    for tower in towers.values():
-        tower.train()
-    return Assembly(blueprint, model, towers, new)
+            parameter.requires_grad_(is_adapter(name))
+    blueprint.freeze(model.train(), config)
+    return Assembly(blueprint, model, new)
 
 
 @torch.no_grad()

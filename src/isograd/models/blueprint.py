@@ -2,17 +2,18 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from isograd.data.captions import TextSettings
+from isograd.config.schema import Config
 from isograd.errors import ConfigError, IsogradError, one_line
+from isograd.models.overrides import overridden
 
 _DROPOUT_KEY = re.compile(r"dropout|pdrop$|drop_path|drop_rate|^layerdrop$")
 _UNLIMITED = 10**6  # a tokenizer with no limit of its own reports a huge one
@@ -38,22 +39,8 @@ class Pretrained(NamedTuple):
 
 @dataclass(kw_only=True)
 class Blueprint(ABC):
-    """The model has `text_model` and maybe `vision_model`, each maybe with a projection, as transformers' CLIP has."""
-
     config: Any
-    tokenizer: Any
-    text: TextSettings
     pretrained: list[Pretrained]  # none: the weights are drawn from the seed
-    image_processor: Any = None
-    image_side: int | None = None
-    text_pooling: str = "pooler"
-    vision_pooling: str = "pooler"
-    padding_is_checked: bool = False  # whether the model must show that padding does not affect it
-
-    def __post_init__(self) -> None:
-        self.tokenizer.padding_side = self.tokenizer.truncation_side = "right"
-        # So that the export, too, takes a text that spells a special token as text.
-        self.tokenizer.split_special_tokens = self.tokenizer.init_kwargs["split_special_tokens"] = True
 
     @abstractmethod
     def build(self) -> Any: ...
@@ -62,8 +49,16 @@ class Blueprint(ABC):
     def describe(self, folder: Path) -> None:
         """Write all of an export but its weights."""
 
-    def new_weights(self, model: Any, seed: int, frozen: tuple[str, ...]) -> dict[str, Tensor]:
-        """Values for parameters that the pretrained files need not have."""
+    @abstractmethod
+    def trained_blocks(self, model: Any, frozen: tuple[str, ...]) -> list[nn.Module]:
+        """The layers that get adapters."""
+
+    @abstractmethod
+    def freeze(self, model: Any, config: Config) -> None:
+        """Mark what is not trained, and take it out of training mode."""
+
+    def complete(self, model: Any, config: Config) -> dict[str, Tensor]:
+        """Add what the loss needs, and give values for all parameters that the pretrained files need not have."""
         return {}
 
     def transformer(self, model: Any) -> Any:
@@ -94,21 +89,42 @@ def loading(key: str, path: str) -> Iterator[None]:
         raise ConfigError(key, f"{key}={path} cannot be loaded: {one_line(error)}") from error
 
 
-def read_config(path: str, dropout: float | None, subfolder: str = "") -> Any:
+def read_config(
+    path: str,
+    dropout: float | None,
+    subfolder: str = "",
+    trusted: bool = False,
+    overrides: Mapping[str, Any] | None = None,
+) -> Any:
     if Path(path, "adapter_config.json").is_file():
         raise IsogradError("This is a LoRA adapter. Give a folder into which it has been merged.")
-    config = AutoConfig.from_pretrained(path, subfolder=subfolder, trust_remote_code=False)
+    try:
+        config = AutoConfig.from_pretrained(path, subfolder=subfolder, trust_remote_code=trusted)
+    except ValueError as error:
+        if "trust_remote_code" not in str(error):
+            raise
+        raise IsogradError(
+            "It brings its own code. For a chat model whose code you trust, set model.trust_remote_code=true."
+        ) from error
+    return with_dropout(overridden(config, overrides or {}), dropout)
+
+
+def with_dropout(config: Any, dropout: float | None) -> Any:
     for holder, name in _dropout_rates(config) if dropout is not None else ():
         setattr(holder, name, dropout)
     return config
 
 
-def read_tokenizer(path: str, text_config: Any, subfolder: str = "") -> Any:
-    tokenizer = AutoTokenizer.from_pretrained(path, subfolder=subfolder, trust_remote_code=False)
+def require_fitting(tokenizer: Any, text_config: Any) -> None:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise IsogradError("It has no tokenizer files. Save the model's tokenizer or processor into it.")
     if len(tokenizer) > (rows := text_config.vocab_size):
         raise IsogradError(f"It has a tokenizer of {len(tokenizer)} tokens, but the model embeds only {rows}.")
+
+
+def read_tokenizer(path: str, text_config: Any, subfolder: str = "") -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(path, subfolder=subfolder, trust_remote_code=False)
+    require_fitting(tokenizer, text_config)
     if tokenizer.pad_token_id is None:
         if (stand_in := tokenizer.eos_token or tokenizer.unk_token) is None:
             raise IsogradError("Its tokenizer has no pad token. Set one and save it again.")

@@ -14,18 +14,19 @@ from isograd.config.schema import Config, TowerConfig
 from isograd.data.captions import TextSettings
 from isograd.data.sources import BadSample, Source, spread
 from isograd.errors import ConfigError
-from isograd.models.blueprint import Blueprint, Pretrained, read_tokenizer
+from isograd.models.blueprint import Pretrained, read_tokenizer
+from isograd.models.encoders import SIGMOID_BIAS, EncoderBlueprint
 from isograd.models.tokenizer import learn_tokenizer
 
 FAMILIES = ("clip", "siglip")
 CAPTIONS_FOR_TOKENIZER = 100_000
-SIGMOID_SCALE, SIGMOID_BIAS = 10.0, -10.0  # where SigLIP starts
+SIGMOID_SCALE = 10.0  # where SigLIP starts
 
 _LEGACY_EOS = 2  # a config with this id pools at each row's highest token instead
 
 
 @dataclass(kw_only=True)
-class ClipBlueprint(Blueprint):
+class ClipBlueprint(EncoderBlueprint):
     def build(self) -> Any:
         model = AutoModel.from_config(self.config, dtype="float32")
         if self.config.model_type == "siglip":

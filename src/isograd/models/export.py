@@ -16,7 +16,6 @@ from isograd.models.assembly import Assembly
 from isograd.models.blueprint import Blueprint
 from isograd.models.loading import without_weights
 from isograd.models.lora import import_peft, is_adapter, peft_config
-from isograd.models.towers import towers_of
 from isograd.parallel.data_parallel import whole
 from isograd.parallel.storage import names_by_tensor
 
@@ -43,7 +42,7 @@ def _write(blueprint: Blueprint, weights: dict[str, Tensor], config: ModelConfig
     model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
     transformer = blueprint.transformer(model)
     if config.lora.rank:
-        trained = [tower for side, tower in towers_of(model, blueprint).items() if side not in config.freeze]
+        trained = blueprint.trained_blocks(model, config.freeze)
         transformer = import_peft().get_peft_model(transformer, peft_config(config, transformer, trained))
         for name in filter(is_adapter, weights):
             model.get_parameter(name).data = weights[name]

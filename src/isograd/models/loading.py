@@ -16,7 +16,8 @@ from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.comm.groups import is_main, route, world_size
 from isograd.errors import IsogradError, one_line
-from isograd.models.matching import Match, match_weights, some_of
+from isograd.models.fused_weights import FusedWeights
+from isograd.models.matching import Match, find_fusions, match_weights, some_of
 from isograd.models.weight_files import Stored, WeightFiles, Weights, find_weight_files
 from isograd.parallel.storage import Box, allocate, names_by_tensor, own_part, reallocate
 
@@ -144,5 +145,7 @@ class _Filler:
             raise IsogradError(f"{name} cannot be read from {self._source}: {one_line(error)}") from error
 
     def _opened(self) -> Weights:
-        self._weights = self._weights or self._open_weights()
+        if self._weights is None:
+            stored = self._open_weights()
+            self._weights = FusedWeights(stored, find_fusions(self._model, stored.contents))
         return self._weights

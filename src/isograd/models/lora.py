@@ -8,7 +8,6 @@ from transformers.pytorch_utils import Conv1D
 
 from isograd.config.schema import ModelConfig
 from isograd.errors import ConfigError
-from isograd.models.towers import Tower
 
 
 def is_adapter(name: str) -> bool:
@@ -23,9 +22,9 @@ def import_peft() -> Any:
     return peft
 
 
-def peft_config(config: ModelConfig, transformer: nn.Module, towers: Iterable[Tower]) -> Any:
-    """For the linear maps in the layers of `towers`, which are parts of `transformer`."""
-    inside = {module for tower in towers for block in tower.blocks for module in block.modules()}
+def peft_config(config: ModelConfig, transformer: nn.Module, blocks: Iterable[nn.Module]) -> Any:
+    """For the linear maps in `blocks`, which are parts of `transformer`."""
+    inside = {module for block in blocks for module in block.modules()}
     maps = {name: m for name, m in transformer.named_modules() if m in inside and isinstance(m, nn.Linear | Conv1D)}
     lora = config.lora
     for target in lora.targets:

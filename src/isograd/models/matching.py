@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from isograd.errors import IsogradError
+from isograd.models.fused_weights import Fusion
 from isograd.models.weight_files import Stored
 from isograd.parallel.storage import names_by_tensor
 
 _ONCE_PERSISTENT = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")  # buffers that older releases saved
 _MOST_NAMED = 5
+_STACKED: list[tuple[str, int | None]] = [("MergeModulelist", 0)]
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,30 @@ def match_weights(
         }
         accounted |= {name for name, own in inside.items() if own.partition(".")[0] not in parts}
     return Match(tensors, accounted)
+
+
+def find_fusions(model: nn.Module, contents: Mapping[str, Stored]) -> dict[str, Fusion]:
+    """The tensors of `model` that `from_pretrained` would put together from experts stored in another form."""
+    if not isinstance(model, PreTrainedModel):
+        return {}
+    rules = get_model_conversion_mapping(model)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    shapes = {name.rpartition(".")[2]: tensor.shape for name, tensor in model.state_dict().items()}
+    fusions: dict[str, Fusion] = {}
+    for rule in (rule for rule in rules if isinstance(rule, WeightConverter)):
+        steps = [(type(step).__name__, getattr(step, "dim", None)) for step in rule.operations]
+        transposes = steps == [("Transpose", None)]
+        if not transposes and steps not in (_STACKED, [*_STACKED, ("Concatenate", 1)]):
+            continue
+        for stored in sorted(contents, key=lambda name: (len(name), name)):  # expert 2 before 10
+            name, pattern = rename_source_key(stored, renamings, [rule])
+            shape = contents[stored].shape
+            if pattern is not None and (
+                not transposes or (len(shape) == 3 and shape != shapes.get(name.rpartition(".")[2]))
+            ):
+                fusion = fusions.setdefault(name, Fusion([[] for _ in rule.source_patterns], transposes))
+                fusion.sources[rule.source_patterns.index(pattern)].append(stored)
+    return fusions
 
 
 def some_of(names: Iterable[str]) -> str:

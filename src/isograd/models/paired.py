@@ -16,7 +16,6 @@ from isograd.data.captions import TextSettings
 from isograd.errors import IsogradError
 from isograd.models import paired_model, pooling
 from isograd.models.blueprint import (
-    Blueprint,
     Pretrained,
     loading,
     position_limit,
@@ -24,6 +23,7 @@ from isograd.models.blueprint import (
     read_tokenizer,
     usual_length,
 )
+from isograd.models.encoders import EncoderBlueprint
 from isograd.models.new_weights import drawn_like, idle_pooler
 from isograd.models.paired_model import PairedConfig, PairedModel, width_of
 from isograd.models.sentence_folder import read_recipe
@@ -40,7 +40,7 @@ AutoConfig.register(
 
 
 @dataclass(kw_only=True)
-class PairedBlueprint(Blueprint):
+class PairedBlueprint(EncoderBlueprint):
     def build(self) -> Any:
         return PairedModel(self.config).float()
 

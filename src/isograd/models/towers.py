@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from isograd.data.transforms import pixel_statistics
-from isograd.models.blueprint import Blueprint
 from isograd.models.pooling import pool
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -45,9 +44,9 @@ class ImageTower(Tower):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, model: Any, blueprint: Blueprint) -> None:
-        super().__init__(model.vision_model, getattr(model, "visual_projection", None), blueprint.vision_pooling)
-        for name, values in zip(("mean", "std"), pixel_statistics(blueprint.image_processor), strict=True):
+    def __init__(self, model: Any, pooling: str, processor: Any) -> None:
+        super().__init__(model.vision_model, getattr(model, "visual_projection", None), pooling)
+        for name, values in zip(("mean", "std"), pixel_statistics(processor), strict=True):
             self.register_buffer(name, values, persistent=False)
 
     def forward(self, pixels: Tensor) -> Tensor:
@@ -56,8 +55,8 @@ class ImageTower(Tower):
 
 
 class TextTower(Tower):
-    def __init__(self, model: Any, blueprint: Blueprint) -> None:
-        super().__init__(model.text_model, getattr(model, "text_projection", None), blueprint.text_pooling)
+    def __init__(self, model: Any, pooling: str) -> None:
+        super().__init__(model.text_model, getattr(model, "text_projection", None), pooling)
         self._options = (
             {"use_cache": False} if "use_cache" in inspect.signature(self.encoder.forward).parameters else {}
         )
@@ -66,11 +65,6 @@ class TextTower(Tower):
         """`pooled` marks the positions to pool, if those are not all that are attended to."""
         output = self.encoder(input_ids=input_ids.contiguous(), attention_mask=attention_mask, **self._options)
         return self._embed(output, attention_mask if pooled is None else pooled)
-
-
-def towers_of(model: Any, blueprint: Blueprint) -> dict[str, Tower]:
-    vision: dict[str, Tower] = {"vision": ImageTower(model, blueprint)} if blueprint.image_processor else {}
-    return vision | {"text": TextTower(model, blueprint)}
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:

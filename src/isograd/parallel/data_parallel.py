@@ -94,7 +94,12 @@ class Sharded(DataParallel):
     """Weights, gradients and optimiser state are split over the mesh's last axis (FSDP2)."""
 
     def __init__(
-        self, module: nn.Module, blocks: Sequence[nn.Module], mesh: DeviceMesh, reshard_after_forward: bool
+        self,
+        module: nn.Module,
+        blocks: Sequence[nn.Module],
+        mesh: DeviceMesh,
+        reshard_after_forward: bool,
+        has_unused: bool,
     ) -> None:
         super().__init__(module)
         for block in blocks:
@@ -104,6 +109,7 @@ class Sharded(DataParallel):
         for unit in self._units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
+            unit.set_reduce_scatter_unused_params(has_unused, recurse=False)
 
     def passes_needed(self, own_passes: int) -> int:
         # Every pass gathers weights, so a rank that ran fewer would leave the others waiting.

@@ -37,17 +37,18 @@ def parallelize(
     config: Config,
     mesh: DeviceMesh | None,
     device: torch.device,
-    example: Mapping[str, Tensor],
+    example: Mapping[str, Tensor] | None,
 ) -> DataParallel:
     """Spread `module`, which may have no weights yet, over the ranks, block by block. Collective.
 
-    Methods are wrapped in place, so that parameter names stay those of the plain model.
+    Methods are wrapped in place, so that parameter names stay those of the plain model. A pass on `example` shows which
+    parameters get a gradient; without one, that may differ from pass to pass.
     """
     trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-    replicates, has_unused = mesh is None and world_size() > 1 and bool(trained), False
+    replicates, has_unused = mesh is None and world_size() > 1 and bool(trained), example is None
     if mesh is None:
         allocate(module, device)
-    if replicates:
+    if replicates and example is not None:
         # DDP waits for every gradient unless it is told to search. Which ones come does not depend on the values.
         has_unused = any(
             grad is None for grad in torch.autograd.grad(module(**example).sum(), trained, allow_unused=True)
@@ -61,5 +62,5 @@ def parallelize(
         if config.train.activation_checkpointing:
             block.forward = partial(checkpoint, block.forward, use_reentrant=False)
     if mesh is not None:
-        return Sharded(module, blocks, mesh, config.parallelism.reshard_after_forward)
+        return Sharded(module, blocks, mesh, config.parallelism.reshard_after_forward, has_unused)
     return Replicated(module, has_unused) if replicates else DataParallel(module)

@@ -1,19 +1,20 @@
 """All that the training loop knows of a task."""
 
-from collections.abc import Callable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from torch import Tensor, nn
 
 from isograd.data.samples import Skipped
+from isograd.models.assembly import Assembly
 
 
 @dataclass(frozen=True)
 class StepReport:
     loss: Tensor  # of the global batch
-    extras: dict[str, Tensor]
+    extras: Mapping[str, Tensor | float]
 
 
 @dataclass(frozen=True)
@@ -27,40 +28,45 @@ class Preview:
     embeddings: Tensor  # of the images or anchors
 
 
-class Task(Protocol):
-    """Every method but `named_parameters`, `batches`, `skipped_in` and `describe_model` is collective."""
+class Task(ABC):
+    """`accumulate_gradient`, `evaluate` and `preview` are collective."""
 
-    model: nn.Module  # all that a checkpoint must hold of the task
+    assembly: Assembly
     data_fingerprint: str
+    steps_per_epoch: int
+    extra_names: Sequence[str]
+    score_names: Sequence[str]
 
     @property
-    def extra_names(self) -> Sequence[str]: ...
-
-    @property
-    def score_names(self) -> Sequence[str]: ...
-
-    @property
-    def steps_per_epoch(self) -> int: ...
+    def model(self) -> Any:
+        """All that a checkpoint must hold of the task."""
+        return self.assembly.model
 
     def named_parameters(self) -> dict[str, nn.Parameter]:
         """Those that are trained, under the plain model's names."""
+        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
+    @abstractmethod
     def batches(self, steps: range) -> Iterator[Any]:
         """This rank's share of each of `steps`."""
 
+    @abstractmethod
     def skipped_in(self, batch: Any) -> Sequence[Skipped]: ...
 
+    @abstractmethod
     def accumulate_gradient(self, batch: Any, step: int) -> StepReport:
         """Leave the global batch's gradient on the parameters, which must have none yet."""
 
-    def after_update(self) -> None: ...
-
+    @abstractmethod
     def evaluate(self, between_batches: Callable[[], None]) -> dict[str, float]:
         """`between_batches` is collective, and may raise to abandon the evaluation."""
 
-    def preview(self) -> Preview | None: ...
+    @abstractmethod
+    def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
+        """The first step's loss and gradient for `model`, which is whole, by none of this task's engine."""
 
-    def describe_model(self, folder: Path) -> None:
-        """Write what `model.path` needs to build this model again, but for its weights."""
+    def after_update(self) -> None:
+        return None
 
-    def export(self, folder: Path) -> None: ...
+    def preview(self) -> Preview | None:
+        return None

@@ -17,10 +17,12 @@ from isograd.data.order import Order
 from isograd.data.samples import Sample, SampleReader
 from isograd.data.sources import Source
 from isograd.data.transforms import ImageTransform
-from isograd.models.blueprint import Blueprint
+from isograd.models.encoders import EncoderBlueprint
 
 
-def plain_gradient(config: Config, source: Source, blueprint: Blueprint, model: Any) -> tuple[float, dict[str, Tensor]]:
+def plain_gradient(
+    config: Config, source: Source, blueprint: EncoderBlueprint, model: Any
+) -> tuple[float, dict[str, Tensor]]:
     """The loss, and the gradient by parameter name."""
     to_pixels = None
     if blueprint.image_processor is not None:
@@ -60,7 +62,9 @@ def _false_negatives(samples: Sequence[Sample], source: Any, config: LossConfig)
     )
 
 
-def _embed_images_and_captions(samples: Sequence[Sample], blueprint: Blueprint, model: Any) -> tuple[Tensor, Tensor]:
+def _embed_images_and_captions(
+    samples: Sequence[Sample], blueprint: EncoderBlueprint, model: Any
+) -> tuple[Tensor, Tensor]:
     # Sized already, and so only rescaled and normalised.
     pixels = blueprint.image_processor(
         images=torch.from_numpy(np.array([sample.pixels for sample in samples])).permute(0, 3, 1, 2).contiguous(),
@@ -77,7 +81,7 @@ def _embed_images_and_captions(samples: Sequence[Sample], blueprint: Blueprint, 
     return output.image_embeds, output.text_embeds
 
 
-def _embed_texts(samples: Sequence[Sample], blueprint: Blueprint, model: Any) -> tuple[Tensor, Tensor]:
+def _embed_texts(samples: Sequence[Sample], blueprint: EncoderBlueprint, model: Any) -> tuple[Tensor, Tensor]:
     prompts = blueprint.text.prompts
     texts = [(prompts["anchor"], sample.anchor or "") for sample in samples]
     texts += [(prompts["positive"], sample.texts[0]) for sample in samples]
@@ -97,7 +101,7 @@ def _embed_texts(samples: Sequence[Sample], blueprint: Blueprint, model: Any) ->
     return embeddings[: len(samples)], embeddings[len(samples) :]
 
 
-def _tokenize(texts: list[str], blueprint: Blueprint) -> Any:
+def _tokenize(texts: list[str], blueprint: EncoderBlueprint) -> Any:
     return blueprint.tokenizer(
         [text.lower() for text in texts] if blueprint.text.lower_case else texts,
         padding="max_length" if blueprint.config.model_type == "clip" else "longest",

@@ -1,4 +1,4 @@
-"""The arithmetic of forward passes. Weights, gradients and the loss are float32 throughout."""
+"""The arithmetic and randomness of forward passes. Weights, gradients and the loss are float32 throughout."""
 
 import torch
 
@@ -13,3 +13,11 @@ def choose_autocast(precision: str, device: torch.device) -> bool:
     # By default cuDNN rounds float32 convolutions to 10 bits, by a kernel that depends on the batch size.
     torch.backends.cudnn.allow_tf32 = False
     return precision == "bf16" or (precision == "auto" and native)
+
+
+def seed_dropout(seed: int, device: torch.device) -> None:
+    """Afresh for each pass, so that a replay draws the same masks and no random state is ever stored."""
+    if device.type == "cuda":
+        torch.cuda.manual_seed(seed)
+    else:
+        torch.default_generator.manual_seed(seed)

@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from isograd.data.formats.entries import Entry, Wanted
+from isograd.data.formats.rollouts import rollout_entry
 from isograd.errors import IsogradError, one_line
 
 _ROWS_AT_ONCE = 256  # they may hold images
@@ -35,6 +36,14 @@ def _read(file: Path, wanted: Wanted, open_file: Callable[[], tuple[Any, Any]]) 
     row = 0
     try:
         schema, batches = open_file()
+        if wanted.kind == "chat":
+            if "messages" not in schema.names:
+                raise IsogradError(f'{file} has no column "messages". Its columns are: {", ".join(schema.names)}.')
+            for batch in batches(schema.names):
+                for record in batch.to_pylist(maps_as_pydicts="lossy"):
+                    row += 1
+                    yield rollout_entry(row, record)
+            return
         roles = {role: [schema.names[n] for n in places] for role, places in wanted.require(schema.names, file).items()}
         for batch in batches(list(dict.fromkeys(name for names in roles.values() for name in names))):
             batch.validate(full=True)

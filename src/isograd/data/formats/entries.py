@@ -35,6 +35,7 @@ class Entry(NamedTuple):
     negatives: Sequence[str] = ()
     label: str | None = None
     problem: str | None = None
+    value: float | None = None  # of a rollout, whose JSON is in `texts` and whose task is its `label`
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from isograd.data.formats.folders import SPLIT_NAMES, list_folder, read_folder
 from isograd.data.formats.hub import hub_dataset_files, saved_dataset_files
 from isograd.data.formats.json_lines import read_json_lines
 from isograd.data.formats.members import IMAGE_SUFFIXES, is_litter
+from isograd.data.formats.rollouts import read_rollout_lines
 from isograd.data.formats.shards import read_shard
 from isograd.data.formats.tables import read_table
 from isograd.errors import IsogradError
@@ -62,6 +63,8 @@ def _file_part(file: Path, wanted: Wanted) -> Part:
     else:
         looks_like_json = head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \r\n").startswith(b"{")
         reader = _BY_SUFFIX.get(_suffix(file.name), read_json_lines if looks_like_json else read_table)
+    if wanted.kind == "chat" and reader not in (read_parquet, read_arrow):
+        return Part(file, partial(read_rollout_lines, file))
     return Part(file, partial(reader, file, wanted))
 
 
@@ -75,11 +78,15 @@ def _folder_parts(folder: Path, wanted: Wanted, for_evaluation: bool) -> list[Pa
 
     # img2dataset leaves Parquet and JSON files, which only describe them, beside its shards or images.
     chosen = ending_in("tar") or [name for name in names if Path(name).name.lower() in _HUB_TABLES]
-    if not chosen and wanted.kind != "text" and ending_in(*IMAGE_SUFFIXES):
+    if wanted.kind == "chat":
+        chosen = ending_in("jsonl", "ndjson")
+    if not chosen and wanted.kind == "image_text" and ending_in(*IMAGE_SUFFIXES):
         return [Part(folder, partial(read_folder, folder, names, wanted), names)]
     chosen = chosen or ending_in("parquet", "pq") or ending_in("csv", "tsv", "jsonl", "ndjson")
     if not chosen:
-        raise IsogradError(f"{folder} holds no shards, {'images, ' * (wanted.kind != 'text')}Parquet files or tables.")
+        raise IsogradError(
+            f"{folder} holds no shards, {'images, ' * (wanted.kind == 'image_text')}Parquet files or tables."
+        )
     words = {word for name in chosen for word in re.split(r"[^a-z]+", name.lower())}
     if len(splits := sorted(words & SPLIT_NAMES)) > 1:
         raise IsogradError(f"{folder} holds the splits {', '.join(splits)}. Give one file, or a glob such as train*.")

@@ -48,10 +48,10 @@ def _refusal(record: dict[str, Any], wanted: Wanted, file: Path, line: int) -> I
     return None
 
 
-def parse_object(text: str) -> dict[str, Any]:
-    """Numbers stay as they were written."""
+def parse_object(text: str, decoder: json.JSONDecoder = _DECODER) -> dict[str, Any]:
+    """By default, numbers stay as they were written."""
     try:
-        record = _DECODER.decode(text)
+        record = decoder.decode(text)
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     except json.JSONDecodeError as error:

@@ -29,14 +29,14 @@ _DECODED_NON_ASCII = re.compile("[^\x00-\x7f\udc80-\udcff]")
 log = logging.getLogger(__name__)
 
 
-def read_lines(file: Path) -> Iterator[str]:
+def read_lines(file: Path, longest: int = MAX_LINE_CHARACTERS) -> Iterator[str]:
     """Lines with their endings. UTF-8, UTF-16, UTF-32 or, with a notice, Windows-1252."""
     try:
         encoding = _encoding_of(file)
         with file.open(encoding=encoding, errors="surrogateescape", newline="") as stream:
-            for number, line in enumerate(iter(partial(stream.readline, MAX_LINE_CHARACTERS + 1), ""), 1):
-                if len(line) > MAX_LINE_CHARACTERS:
-                    raise IsogradError(f"{file}, line {number} is over {MAX_LINE_CHARACTERS:,} characters long.")
+            for number, line in enumerate(iter(partial(stream.readline, longest + 1), ""), 1):
+                if len(line) > longest:
+                    raise IsogradError(f"{file}, line {number} is over {longest:,} characters long.")
                 if "\0" in line:
                     raise IsogradError(f"{file}, line {number} holds a NUL byte. The file is binary or damaged.")
                 if not line.isascii() and _UNDECODED.search(line):

@@ -88,5 +88,5 @@ class Checkpoints:
 def _description_of(task: Task) -> dict[str, bytes]:
     """Made once, since a large tokenizer is slow to write."""
     with tempfile.TemporaryDirectory() as name:
-        task.describe_model(folder := Path(name))
+        task.assembly.blueprint.describe(folder := Path(name))
         return {str(file.relative_to(folder)): file.read_bytes() for file in folder.rglob("*") if file.is_file()}

@@ -11,6 +11,7 @@ from isograd.data.randomness import derive_key
 from isograd.data.rows import MicroBatch, Rows
 from isograd.launch.watchdog import note_progress
 from isograd.parallel.data_parallel import DataParallel
+from isograd.tasks.precision import seed_dropout
 
 
 @dataclass(frozen=True)
@@ -82,12 +83,7 @@ class CachingTower:
 
     def _forward(self, micro_batch: MicroBatch, dropout_key: int) -> Tensor:
         note_progress()
-        # Seeded afresh, so that a replay draws the first pass's masks and no random state is ever stored.
-        seed = derive_key(dropout_key, micro_batch.first_sample)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(seed)
-        else:
-            torch.default_generator.manual_seed(seed)
+        seed_dropout(derive_key(dropout_key, micro_batch.first_sample), self.device)
         inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in micro_batch.inputs.items()}
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
             return self.parallel.module(**inputs)[: micro_batch.size]

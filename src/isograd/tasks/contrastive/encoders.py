@@ -6,22 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from isograd.comm.agreeing import on_all_ranks, on_main
+from isograd.comm.agreeing import on_all_ranks
 from isograd.config.schema import Config
 from isograd.data.batches import PairBatch, PairTransform
 from isograd.data.captions import CaptionTransform
-from isograd.data.loader import Loader
 from isograd.data.sources import Source
 from isograd.data.transforms import ImageTransform
 from isograd.errors import ConfigError, IsogradError, one_line
-from isograd.launch import signals
-from isograd.launch.lifetime import serve_starter
 from isograd.launch.process import Process
 from isograd.models.assembly import assemble, fill_weights
-from isograd.models.blueprint import Blueprint, Saved, has_dropout
-from isograd.models.choosing import choose_blueprint
+from isograd.models.blueprint import Saved, has_dropout
+from isograd.models.choosing import agree_on_blueprint
+from isograd.models.encoders import EncoderBlueprint
 from isograd.parallel.plan import choose_mesh, parallelize
 from isograd.tasks.contrastive.caching import CachingTower
+from isograd.tasks.inputs import build_loader
 from isograd.tasks.precision import choose_autocast
 
 _PADDING_TOLERANCE = 1e-4
@@ -33,17 +32,17 @@ class Encoders:
     def __init__(self, config: Config, process: Process, source: Source, saved: Saved | None) -> None:
         self._device = device = torch.device(process.device)
         autocast = choose_autocast(config.train.precision, device)
-        blueprint = on_main(partial(choose_blueprint, config, source, saved))
+        blueprint = agree_on_blueprint(config, source, saved)
+        assert isinstance(blueprint, EncoderBlueprint)
+        self.blueprint = blueprint
         self.transform = build_transform(blueprint, config)
         self.assembly = assemble(blueprint, config)
-        self.loader = Loader(
-            config.data.workers, device.type == "cuda", config.cluster.start_method, signals.blocked, serve_starter
-        )
+        self.loader = build_loader(config, device)
 
         # Each tower is spread on its own, since the two need different numbers of passes. The scale and the bias
         # belong to neither, and a scalar cannot be sharded: they stay plain, replicated parameters.
         mesh, towers = choose_mesh(config, device), {}
-        for side, tower in self.assembly.towers.items():
+        for side, tower in blueprint.towers(self.assembly.model).items():
             try:
                 parallel = parallelize(tower, tower.blocks, config, mesh, device, self._example(side))
             except ValueError as error:
@@ -76,15 +75,15 @@ class Encoders:
                 raise _cannot_run(side, error) from error
         if max(config.loss.dims, default=0) > (width := embeddings["text"].shape[1]):
             raise ConfigError("loss.dims", f"loss.dims={list(config.loss.dims)} exceeds the embedding's {width}.")
-        if self.assembly.blueprint.padding_is_checked:
-            fills = {"input_ids": self.assembly.blueprint.tokenizer.pad_token_id}
+        if self.blueprint.padding_is_checked:
+            fills = {"input_ids": self.blueprint.tokenizer.pad_token_id}
             inputs = self._example("text").items()
             padded = {name: torch.nn.functional.pad(row, (0, 2), value=fills.get(name, 0)) for name, row in inputs}
             difference = (self.text_tower.run_plainly(padded) - embeddings["text"]).abs().max().item()
             on_all_ranks(partial(_require_small, difference))
 
 
-def build_transform(blueprint: Blueprint, config: Config) -> PairTransform:
+def build_transform(blueprint: EncoderBlueprint, config: Config) -> PairTransform:
     images = None
     if blueprint.image_processor is not None:
         images = ImageTransform(blueprint.image_processor, blueprint.image_side, config.data, config.seed)

@@ -1,6 +1,5 @@
 """Evaluate on every held-out sample exactly once, however many ranks share the work."""
 
-import logging
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
@@ -23,15 +22,13 @@ from isograd.errors import ConfigError, IsogradError
 from isograd.tasks.contrastive.encoders import Encoders
 from isograd.tasks.contrastive.probe import probe_accuracy
 from isograd.tasks.contrastive.scores import NDCG_TOP, Ranks, rank_answers, rank_retrieval
+from isograd.tasks.inputs import tell_of_unevaluated
 from isograd.tasks.interface import Preview
 
 _ZERO_SHOT_TOPS = (1, 5)
 _RECALL_TOPS = (1, 5, 10)
 _RETRIEVAL = (*(f"recall_at_{top}" for top in _RECALL_TOPS), "mrr", f"ndcg_at_{NDCG_TOP}")
 _PREVIEW_SAMPLES = 256
-_SKIPPED_SHOWN = 10
-
-log = logging.getLogger(__name__)
 
 
 class _Keys(NamedTuple):
@@ -84,7 +81,7 @@ class Evaluator:
         source = self.splits.eval
         assert source is not None
         found = self._embed(source, np.arange(len(source)), between_batches)
-        self._tell_of(found.skipped)
+        tell_of_unevaluated(found.skipped, self._told_of)
         if not found.keys:
             raise IsogradError(f"No evaluation sample can be used. The first is {found.skipped[0]}.")
         scores = self._zero_shot(source, found) if source.class_prompts else {}
@@ -172,14 +169,6 @@ class Evaluator:
             rank_answers(found.queries[asked], classes, [[source.label(found.keys[n].sample)] for n in asked]).places
         )
         return {f"zero_shot_top{top}": _share_within(places, top) for top in _ZERO_SHOT_TOPS}
-
-    def _tell_of(self, skipped: Sequence[Skipped]) -> None:
-        new = [bad for bad in skipped if bad.sample not in self._told_of]
-        self._told_of.update(bad.sample for bad in new)
-        for number, bad in enumerate(new):
-            log.log(logging.WARNING if number < _SKIPPED_SHOWN else logging.DEBUG, "Not evaluated: %s.", bad)
-        if len(new) > _SKIPPED_SHOWN:
-            log.warning("%s evaluation samples are left out in all. A run's logs list them.", f"{len(new):,}")
 
 
 def _retrieval(

@@ -5,15 +5,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import normalize
 
-from isograd.comm import gather_objects, is_main, node_group
-from isograd.comm.agreeing import on_all_ranks
 from isograd.config.schema import Config
 from isograd.data.batches import PairBatch, PairTransform
 from isograd.data.order import Order, share_of
@@ -21,46 +18,41 @@ from isograd.data.randomness import derive_key
 from isograd.data.samples import Skipped
 from isograd.data.sharing import open_splits_on_node
 from isograd.data.sources import BadSample, Source, spread
-from isograd.errors import ConfigError, IsogradError
+from isograd.errors import ConfigError
 from isograd.launch.process import Process
 from isograd.losses import sigmoid_contrastive, softmax_contrastive
 from isograd.models.blueprint import Saved
-from isograd.models.export import export_model
 from isograd.tasks.contrastive.encoders import Encoders
 from isograd.tasks.contrastive.evaluation import Evaluator, score_names
-from isograd.tasks.interface import Preview, StepReport
+from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
+from isograd.tasks.interface import Preview, StepReport, Task
+from isograd.tasks.plain_reference import plain_gradient
 
 log = logging.getLogger(__name__)
 
 
-class ContrastiveTask:
-    """Implements `Task`. Building it is collective."""
+class ContrastiveTask(Task):
+    """Building it is collective."""
 
     def __init__(self, config: Config, process: Process, saved: Saved | None = None) -> None:
         self._config = config
         self._process = process
         self.splits = splits = open_splits_on_node(config.data)
         self._order = Order.of(splits.train, config.train.batch_size, config.seed, config.data.shuffle_block)
-        self.data_fingerprint = _agreed_fingerprint(splits.train, config)
+        self.steps_per_epoch = self._order.steps_per_epoch
+        self.data_fingerprint = agreed_fingerprint(splits.train, config)
         if config.loss.mask_same_label and not any(map(splits.train.label_name, spread(len(splits.train), 1000))):
             raise ConfigError("loss.mask_same_label", "loss.mask_same_label is set, but the data has no labels.")
         self.score_names = score_names(splits, config)
         self.extra_names = ["scale", *["bias"] * (config.loss.kind == "sigmoid")]
         _show_an_example(splits.train, config)
         if not splits.eval:
-            log.info("There is no evaluation data, so evaluation is skipped. Set data.eval_path to have it.")
+            log.info(NO_EVALUATION)
 
         self.encoders = Encoders(config, process, splits.train, saved)
-        self.model = self.encoders.assembly.model
+        self.assembly = self.encoders.assembly
         self.image_tower, self.text_tower = self.encoders.image_tower, self.encoders.text_tower
         self._evaluator = Evaluator(self.encoders, splits, config)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return self._order.steps_per_epoch
-
-    def named_parameters(self) -> dict[str, nn.Parameter]:
-        return {name: p for name, p in self.model.named_parameters() if p.requires_grad}
 
     def batches(self, steps: range) -> Iterator[PairBatch]:
         make = partial(_read_share, self.encoders.transform, self.splits.train, self._order, self._process)
@@ -100,11 +92,8 @@ class ContrastiveTask:
     def preview(self) -> Preview | None:
         return self._evaluator.preview()
 
-    def describe_model(self, folder: Path) -> None:
-        self.encoders.assembly.blueprint.describe(folder)
-
-    def export(self, folder: Path) -> None:
-        export_model(self.encoders.assembly, self._config.model, folder)
+    def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
+        return plain_gradient(self._config, self.splits.train, self.encoders.blueprint, model)
 
     def _loss(self, embeddings: Sequence[Tensor], extras: dict[str, Tensor], batch: PairBatch) -> Tensor:
         config, losses = self._config.loss, []
@@ -132,15 +121,3 @@ def _show_an_example(source: Any, config: Config) -> None:
 
 def _read_share(transform: PairTransform, source: Source, order: Order, process: Process, step: int) -> PairBatch:
     return transform(source, *(share_of(part, process.rank, process.world_size) for part in order.draw(step)))
-
-
-def _agreed_fingerprint(source: Source, config: Config) -> str:
-    """Nodes with different copies of the data would train on a batch that no single process would see."""
-    reads = is_main(node_group()) or not config.data.shared
-    prints = on_all_ranks(lambda: f"{len(source):,} samples, digest {source.fingerprint()[:16]}" if reads else None)
-    settings = gather_objects(f"batch {config.train.batch_size}, seed {config.seed}")
-    seen = [f"{own or prints[0]}, {setting}" for own, setting in zip(prints, settings, strict=True)]
-    for rank, view in enumerate(seen):
-        if view != seen[0]:
-            raise IsogradError(f"The ranks disagree on the data. Rank 0 has {seen[0]}; rank {rank} has {view}.")
-    return str(prints[0])

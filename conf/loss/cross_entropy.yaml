@@ -1,0 +1,2 @@
+# Supervised: the cross-entropy of the trained tokens.
+kind: cross_entropy

@@ -1,0 +1,2 @@
+# The clipped ratio of each token, times its turn's advantage.
+kind: grpo

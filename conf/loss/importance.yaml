@@ -1,0 +1,2 @@
+# The importance-weighted policy gradient, without the tokens whose ratio is out of bounds.
+kind: importance

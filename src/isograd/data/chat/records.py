@@ -1,0 +1,169 @@
+"""A rollout record, checked: its messages, and what each trained turn is worth."""
+
+import json
+import math
+import numbers
+import statistics
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from isograd.data.chat.messages import MediaPart, parse_messages, plain_copy
+from isograd.data.sources import BadSample
+
+_MAPS = ("scores", "advantages", "created_at_step", "logprobs")
+_LARGEST = 1e15
+_NOT_COMPUTED = -9999.0  # what OpenAI's API and vLLM give in place of a value
+_ROUNDING = 1e-3
+
+
+class SampledToken(NamedTuple):
+    text: str
+    content: bytes | None
+    id: int | None
+    logprob: float  # NaN: missing
+
+
+@dataclass(frozen=True)
+class Turn:
+    index: int  # of its message
+    score: float | None
+    advantage: float | None
+    created: int | None
+    sampled: Sequence[SampledToken]
+
+
+@dataclass(frozen=True)
+class Rollout:
+    messages: list[dict[str, Any]]
+    media: list[MediaPart]
+    tools: list[Any] | None
+    turns: list[Turn]  # the trained ones
+    reward: float | None
+    step: int | None
+    task: str
+
+    def worth(self, turn: Turn) -> float | None:
+        return self.reward if turn.score is None else turn.score
+
+    @property
+    def value(self) -> float | None:
+        """What the record adds to its task's mean: once, however many turns it has."""
+        worths = [worth for turn in self.turns if (worth := self.worth(turn)) is not None]
+        return statistics.fmean(worths) if worths else None
+
+
+def parse_record(record: Any) -> Rollout:
+    """Raises `BadSample`. Nothing of the result is shared with `record`."""
+    if not isinstance(record, Mapping):
+        raise BadSample("it is no JSON object")
+    messages, media = parse_messages(record.get("messages"))
+    scores, advantages, created, logprobs = (_by_turn(record, key) for key in _MAPS)
+    step = _step(record.get("step"), "step")
+    turns = {
+        index: Turn(
+            index,
+            _number(scores.get(index), f"scores[{index}]"),
+            _number(advantages.get(index), f"advantages[{index}]"),
+            _step(created.get(index, step), f"created_at_step[{index}]"),
+            _sampled(logprobs.get(index), f"logprobs[{index}]"),
+        )
+        for index, message in enumerate(messages)
+        if message["role"] == "assistant"
+    }
+    trained = [turns[index] for index in sorted(advantages or turns)]
+    task = "" if record.get("task_id") is None else str(plain_copy(record["task_id"]))
+    return Rollout(messages, media, _tools(record), trained, _number(record.get("reward"), "reward"), step, task)
+
+
+def task_means(records: Sequence[Any]) -> list[float | None]:
+    """For each record, the mean value of the good records that share its `task_id`."""
+    tasks, values = {}, dict[str, list[float]]()
+    for number, record in enumerate(records):
+        with suppress(BadSample):
+            if (value := (rollout := parse_record(record)).value) is not None:
+                values.setdefault(rollout.task, []).append(value)
+                tasks[number] = rollout.task
+    means = {task: statistics.fmean(own) for task, own in values.items()}
+    return [means[tasks[number]] if number in tasks else None for number in range(len(records))]
+
+
+@contextmanager
+def naming(record: Any) -> Iterator[None]:
+    """Put the record's id before what is wrong with it."""
+    try:
+        yield
+    except BadSample as error:
+        if not isinstance(record, Mapping) or (name := record.get("record_id")) is None:
+            raise
+        raise BadSample(f"record {name!r:.100}: {error}") from error
+
+
+def _by_turn(record: Mapping[str, Any], key: str) -> dict[int, Any]:
+    if (given := record.get(key)) is None:
+        return {}
+    if not isinstance(given, Mapping):
+        raise BadSample(f'its "{key}" must map the index of an assistant message to a value')
+    found, messages = {}, record["messages"]
+    for name, value in given.items():
+        if value is None:
+            continue
+        if not (str(name).isdecimal() and len(str(name)) < 10 and int(name) < len(messages)):
+            raise BadSample(f'its "{key}" names message {name!r:.40}, but the messages are 0 to {len(messages) - 1}')
+        if (role := messages[int(name)].get("role")) != "assistant":
+            raise BadSample(f'its "{key}" names message {name}, whose role is {role!r:.40} and not assistant')
+        found[int(name)] = value
+    return found
+
+
+def _number(value: Any, what: str) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real) or not abs(value) < _LARGEST:  # type: ignore[operator]
+        raise BadSample(f"its {what} is {'NaN' if value != value else f'{value!r:.40}'}, and must be a finite number")
+    return float(value)
+
+
+def _step(value: Any, what: str) -> int | None:
+    if (number := _number(value, what)) is not None and not (number >= 0 and number.is_integer()):
+        raise BadSample(f"its {what} is {value}, and must be a whole number from 0")
+    return None if number is None else int(number)
+
+
+def _sampled(given: Any, what: str) -> list[SampledToken]:
+    entries = given.get("content", given) if isinstance(given, Mapping) and given else given
+    if not entries:
+        return []
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, Mapping) for entry in entries):
+        raise BadSample(f'its {what} must be {{"content": [{{"token": ..., "logprob": ...}}, ...]}}')
+    return [_sampled_token(entry, what) for entry in entries]
+
+
+def _sampled_token(entry: Mapping[str, Any], what: str) -> SampledToken:
+    text, content, number = entry.get("token"), entry.get("bytes"), entry.get("token_id")
+    logprob = entry.get("logprob")
+    if logprob is None or (isinstance(logprob, numbers.Real) and logprob <= _NOT_COMPUTED):
+        logprob = math.nan
+    elif (_number(logprob, f"log-probability in {what}") or 0.0) > _ROUNDING:
+        raise BadSample(f"its {what} holds {logprob}, but a log-probability is at most 0")
+    if isinstance(text, bytes):
+        text, content = None, text
+    if isinstance(text, str) and text.startswith("token_id:") and text[9:].isdecimal() and len(text) < 20:
+        number = int(text[9:])
+    try:
+        typed = isinstance(text, str | None) and isinstance(content, list | bytes | None)
+        if not typed or not isinstance(number, int | None) or (text, content, number) == (None, None, None):
+            raise TypeError
+        return SampledToken(plain_copy(text or ""), bytes(content) if content else None, number, float(logprob))
+    except (TypeError, ValueError):
+        raise BadSample(f"its {what} holds a token that is neither text, bytes nor an id") from None
+
+
+def _tools(record: Mapping[str, Any]) -> list[Any] | None:
+    if isinstance(tools := record.get("tools"), str):  # as datasets store them, since their schemas differ
+        with suppress(ValueError, RecursionError):
+            tools = json.loads(tools)
+    if tools and not (isinstance(tools, list | tuple) and all(isinstance(tool, Mapping) for tool in tools)):
+        raise BadSample('its "tools" is no list of objects')
+    return plain_copy(tools) if tools else None

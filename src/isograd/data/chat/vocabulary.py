@@ -1,0 +1,111 @@
+"""Tokenise rendered text in which the users' own words can never become a control token."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import AddedToken, normalizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from isograd.data.sources import BadSample
+from isograd.errors import IsogradError
+
+BREAK = "\ufdd0"
+"""Put inside a control token's spelling, it keeps that from matching, and is then dropped. Unicode never assigns it."""
+
+_BYTE_OF_LETTER = {letter: byte for byte, letter in bytes_to_unicode().items()}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def any_of(tokens: Iterable[str]) -> re.Pattern[str]:
+    return re.compile("|".join(map(re.escape, sorted(tokens, key=lambda token: (-len(token), token)))) or "(?!)")
+
+
+def as_text(value: Any, tokens: re.Pattern[str]) -> Any:
+    """`value` with each of `tokens`, in any of its strings, broken."""
+    if isinstance(value, dict):
+        return {as_text(key, tokens): as_text(item, tokens) for key, item in value.items()}
+    if isinstance(value, list):
+        return [as_text(item, tokens) for item in value]
+    return tokens.sub(lambda found: found[0][0] + BREAK + found[0][1:], value) if isinstance(value, str) else value
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Any, controls: Iterable[str]) -> None:
+        """`tokenizer` is changed, so it must be a copy."""
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise IsogradError(f"{type(tokenizer).__name__} is not built on the tokenizers package, as is needed.")
+        self._backend = backend = tokenizer.backend_tokenizer
+        self._added = {number: token.content for number, token in backend.get_added_tokens_decoder().items()}
+        controls = set(controls)
+        self.controls = any_of(controls)
+        self._control_ids = {n for n, text in self._added.items() if text in controls} - {tokenizer.unk_token_id}
+        self._pieces_are_bytes = "ByteLevel" in repr(backend.decoder)
+        self.size = max(backend.get_vocab().values()) + 1
+        backend.no_truncation()
+        backend.no_padding()
+        tokenizer.split_special_tokens = backend.encode_special_tokens = False
+        own = [] if backend.normalizer is None else [backend.normalizer]
+        backend.normalizer = normalizers.Sequence([normalizers.Replace(BREAK, ""), *own])
+        for token in backend.get_added_tokens_decoder().values():
+            if token.content in controls and token.normalized:  # it would match once the break is dropped
+                options = {"lstrip": token.lstrip, "rstrip": token.rstrip, "normalized": False, "special": True}
+                backend.add_special_tokens([AddedToken(token.content, **options)])
+
+    def encode(self, text: str, known: dict[str, list[int]]) -> list[int]:
+        """`known` keeps the stretches between control tokens, which each turn's context repeats."""
+        ids: list[int] = []
+        start = 0
+        for found in [*self.controls.finditer(text), None]:
+            # Each stretch has the control token before it too, which decides how its first word is split.
+            stretch, shared = text[start : found.end() if found else None], 1 if ids else 0
+            if stretch not in known:
+                known[stretch] = self._encode(stretch)
+                if sum(number in self._control_ids for number in known[stretch]) > shared + bool(found):
+                    raise BadSample("its text spells a special token, which this tokenizer cannot keep as text")
+            ids += known[stretch][shared:]
+            start = found.start() if found else start
+        return ids
+
+    def continuation(self, context: Sequence[int], prompt: str, reply: str, known: dict[str, list[int]]) -> list[int]:
+        """The tokens of `reply` after `context`, which are those of `prompt`. No token lies across the two."""
+        if (joined := self.encode(prompt + reply, known))[: len(context)] == context:
+            return joined[len(context) :]
+        # On its own, a reply may get the space that some tokenizers put before a text.
+        alone, lead = self.encode(reply, known), self._encode("\n")
+        if self.spell(alone) != spelling(reply) and (led := self.encode("\n" + reply, known))[: len(lead)] == lead:
+            return led[len(lead) :]
+        return alone
+
+    def bytes_of(self, number: int) -> bytes:
+        if number in self._added:
+            return self._added[number].encode()
+        piece = self._backend.id_to_token(number) or ""
+        if self._pieces_are_bytes:
+            return bytes(_BYTE_OF_LETTER.get(letter, 0) for letter in piece)
+        if byte := _BYTE_PIECE.fullmatch(piece):
+            return bytes.fromhex(byte[1])
+        return piece.replace("▁", " ").encode()
+
+    def spell(self, ids: Iterable[int]) -> bytes:
+        return b"".join(map(self.bytes_of, ids))
+
+    def id_of_piece(self, piece: str) -> int | None:
+        return self._backend.token_to_id(piece)
+
+    def id_of_bytes(self, content: bytes) -> int | None:
+        return self._ids_by_bytes.get(content)
+
+    @cached_property
+    def _ids_by_bytes(self) -> dict[bytes, int]:
+        """A letter that also has a byte piece is sampled as the letter."""
+        vocabulary = sorted(self._backend.get_vocab().items(), key=lambda v: (not _BYTE_PIECE.fullmatch(v[0]), v[1]))
+        return {self.bytes_of(number): number for _, number in vocabulary}
+
+    def _encode(self, text: str) -> list[int]:
+        return self._backend.encode(text, add_special_tokens=False).ids
+
+
+def spelling(text: str) -> bytes:
+    return text.replace(BREAK, "").encode()

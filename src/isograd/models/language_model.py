@@ -1,0 +1,113 @@
+"""Causal language models, with or without a vision tower, and their processors."""
+
+import contextlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    AutoTokenizer,
+    GenerationConfig,
+)
+
+from isograd.config.checks import caption_limit
+from isograd.config.schema import Config
+from isograd.data.formats.text_files import read_lines
+from isograd.errors import ConfigError, IsogradError, one_line
+from isograd.models.blueprint import Blueprint, Pretrained, position_limit, read_config, require_fitting
+from isograd.models.towers import BATCH_NORMS, blocks_of
+
+
+@dataclass(kw_only=True)
+class LanguageBlueprint(Blueprint):
+    processor: Any  # a tokenizer, for a model that takes only text
+    generation: GenerationConfig | None
+    max_length: int
+    attention: str | None
+    trust_remote_code: bool
+
+    def build(self) -> Any:
+        options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
+        try:
+            return auto_class_of(self.config).from_config(self.config, attn_implementation=self.attention, **options)
+        except (ValueError, ImportError) as error:
+            key = "model.attention" if self.attention else "model.path"
+            raise ConfigError(key, f"The model cannot be built under this {key}: {one_line(error)[:500]}") from error
+
+    def describe(self, folder: Path) -> None:
+        self._write_config(folder)
+        self.processor.save_pretrained(folder)
+        if self.generation is not None:  # as it came: `save_pretrained` refuses what many released models have
+            self.generation.to_json_file(folder / "generation_config.json")
+
+    def trained_blocks(self, model: Any, frozen: tuple[str, ...]) -> list[nn.Module]:
+        return list(blocks_of(model.get_decoder() if "vision" in frozen else model))
+
+    def freeze(self, model: Any, config: Config) -> None:
+        if config.model.freeze:
+            if (tower := model.get_encoder("image")) in (model, model.base_model):
+                raise ConfigError("model.freeze", "model.freeze names a vision tower, but this model has none.")
+            tower.requires_grad_(False).eval()
+        for module in model.modules():
+            if isinstance(module, BATCH_NORMS):
+                module.eval()
+
+
+def auto_class_of(config: Any) -> Any:
+    remote = getattr(config, "auto_map", None) or {}
+    if not getattr(config, "is_encoder_decoder", False):
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or "AutoModelForImageTextToText" in remote:
+            return AutoModelForImageTextToText
+        if type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in remote:
+            return AutoModelForCausalLM
+    raise IsogradError(f"This is a {config.model_type} model. data.kind=chat needs a causal language model.")
+
+
+def read_language_model(config: Config, path: str) -> LanguageBlueprint:
+    model = config.model
+    model_config = read_config(path, model.dropout, trusted=model.trust_remote_code, overrides=model.overrides)
+    reader = AutoProcessor if auto_class_of(model_config) is AutoModelForImageTextToText else AutoTokenizer
+    if getattr(model_config, "quantization_config", None):
+        raise IsogradError("Its weights are quantised, and cannot be trained.")
+    processor: Any = reader.from_pretrained(path, trust_remote_code=model.trust_remote_code)
+    require_fitting(getattr(processor, "tokenizer", processor), model_config.get_text_config())
+    generation = None
+    with contextlib.suppress(OSError):
+        generation = GenerationConfig.from_pretrained(path)
+    return language_blueprint(config, model_config, processor, generation, [Pretrained("", "model.path", path)])
+
+
+def language_blueprint(
+    config: Config, model_config: Any, processor: Any, generation: GenerationConfig | None, pretrained: list[Pretrained]
+) -> LanguageBlueprint:
+    _adjust(processor, config.model.processor, "model.processor")
+    if config.data.chat_template:
+        processor.chat_template = "".join(read_lines(Path(config.data.chat_template))).replace("\r\n", "\n")
+    return LanguageBlueprint(
+        config=model_config,
+        pretrained=pretrained,
+        processor=processor,
+        generation=generation,
+        max_length=caption_limit(config.data, position_limit(model_config.get_text_config())),
+        attention=config.model.attention,
+        trust_remote_code=config.model.trust_remote_code,
+    )
+
+
+def _adjust(processor: Any, settings: dict[str, Any], prefix: str) -> None:
+    """A setting goes to each of the image and video processors that has it."""
+    parts = [part for name in ("image_processor", "video_processor") if (part := getattr(processor, name, None))]
+    for name, value in settings.items():
+        if not (owners := [part for part in parts if hasattr(part, name)]):
+            known = ", ".join(sorted({key for part in parts for key in part.to_dict()})) or "none"
+            raise ConfigError(f"{prefix}.{name}", f"{prefix}.{name} is no setting of the processor. It has: {known}.")
+        for part in owners:
+            own = getattr(part, name)
+            setattr(part, name, type(own)(**dict(own) | value) if isinstance(value, dict) and own else value)

@@ -1,0 +1,1 @@
+"""Chat and vision-language policies, trained on rollouts."""

@@ -1,0 +1,57 @@
+"""Cross-entropy and entropy on held-out conversations."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from isograd.comm import gather_objects, rank, world_size
+from isograd.data.chat.shares import RolloutReader, Share
+from isograd.data.order import share_of
+from isograd.data.samples import Skipped
+from isograd.data.sources import RolloutSource
+from isograd.errors import IsogradError
+from isograd.tasks.inputs import tell_of_unevaluated
+from isograd.tasks.policy.dealing import deal
+from isograd.tasks.policy.micro_batches import MicroBatch
+from isograd.tasks.policy.runner import Runner
+from isograd.tasks.policy.sums import Sums
+
+SCORE_NAMES = ("loss", "entropy", "samples")
+
+
+class Evaluator:
+    def __init__(self, runner: Runner, source: RolloutSource, batch_size: int) -> None:
+        self._runner = runner
+        self._source = source
+        self._batch_size = batch_size
+        self._told_of: set[int] = set()
+
+    def scores(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
+        """Per trained token. Collective."""
+        runner, source, sums = self._runner, self._source, Sums(("loss", "entropy"), self._runner.device)
+
+        def judge(batch: MicroBatch, logprobs: Tensor, entropies: Tensor) -> Tensor:
+            sums.add(loss=-logprobs, entropy=entropies)
+            return torch.zeros(())
+
+        tokens, skipped = 0, list[Skipped]()
+        read = partial(_read_share, runner.reader, source, self._batch_size, rank(), world_size())
+        for share in runner.loader.prefetch(read, range(0, len(source), self._batch_size)):
+            runner.score(dealt := deal(share, runner.planner), judge)
+            tokens += dealt.trained_tokens
+            skipped += share.skipped
+            between_batches()
+        skipped = sorted(bad for own in gather_objects(skipped) for bad in own)
+        tell_of_unevaluated(skipped, self._told_of)
+        if not tokens:
+            raise IsogradError(f"No evaluation sample can be used. The first is {skipped[0]}.")
+        scores = {name: total.item() / tokens for name, total in sums.over_ranks().items()}
+        return scores | {"samples": len(source) - len(skipped)}
+
+
+def _read_share(reader: RolloutReader, source: RolloutSource, size: int, rank: int, ranks: int, start: int) -> Share:
+    indices = np.arange(start, min(start + size, len(source)))
+    return reader.share(source, share_of(indices, rank, ranks), needs_advantages=False)

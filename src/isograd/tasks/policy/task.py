@@ -1,0 +1,114 @@
+"""The policy task: one code path for the gradient of a global batch of rollouts, in any layout."""
+
+import logging
+import statistics
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from isograd.config.schema import Config
+from isograd.data.chat.shares import RolloutReader, Share
+from isograd.data.order import Order, share_of
+from isograd.data.randomness import derive_key
+from isograd.data.samples import Skipped
+from isograd.data.sharing import open_splits_on_node
+from isograd.data.sources import RolloutSource
+from isograd.launch.process import Process
+from isograd.losses.policy import Objective
+from isograd.models.blueprint import Saved
+from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
+from isograd.tasks.interface import StepReport, Task
+from isograd.tasks.plain_policy import plain_gradient
+from isograd.tasks.policy.dealing import Dealt, deal
+from isograd.tasks.policy.evaluation import SCORE_NAMES, Evaluator
+from isograd.tasks.policy.micro_batches import MicroBatch
+from isograd.tasks.policy.runner import Runner
+from isograd.tasks.policy.sums import Sums
+
+_METRICS = ("entropy", "tokens", "trained_tokens", "truncated", "imbalance", "reward")
+_RATIO_METRICS = ("ratio", "clipped_share", "staleness", "unmatched_share")
+
+log = logging.getLogger(__name__)
+
+
+class PolicyTask(Task):
+    """Building it is collective."""
+
+    def __init__(self, config: Config, process: Process, saved: Saved | None = None) -> None:
+        self._config = config
+        self._process = process
+        loss = config.loss
+        self._objective = Objective(loss.kind, loss.clip_low, loss.clip_high, loss.age_decay)
+        self._uses_advantages = loss.kind != "cross_entropy"
+        splits = open_splits_on_node(config.data)
+        self._source = cast(RolloutSource, splits.train)
+        self._order = Order.of(splits.train, config.train.batch_size, config.seed, config.data.shuffle_block)
+        self.steps_per_epoch = self._order.steps_per_epoch
+        fingerprint = agreed_fingerprint(splits.train, config)
+        self.extra_names = _METRICS + _RATIO_METRICS * self._uses_advantages
+        self.score_names = SCORE_NAMES if splits.eval else ()
+        log.info("%s training records. `isograd inspect` shows which of their tokens count.", f"{len(splits.train):,}")
+        if not splits.eval:
+            log.info(NO_EVALUATION)
+
+        self.runner = Runner(config, process, saved)
+        self.assembly = self.runner.assembly
+        if config.data.chat_template:  # the file may be edited between two attempts
+            fingerprint += f", chat template {derive_key(self.runner.blueprint.processor.chat_template):x}"
+        self.data_fingerprint = fingerprint
+        self._evaluator = Evaluator(self.runner, cast(RolloutSource, splits.eval), config.train.batch_size)
+
+    def batches(self, steps: range) -> Iterator[Share]:
+        read = partial(_read_share, self.runner.reader, self._source, self._order, self._uses_advantages, self._process)
+        return self.runner.loader.prefetch(read, steps)
+
+    def skipped_in(self, batch: Share) -> Sequence[Skipped]:
+        return batch.skipped
+
+    def accumulate_gradient(self, batch: Share, step: int) -> StepReport:
+        dealt = deal(batch, self.runner.planner)
+        sums = Sums(("loss", "entropy", "known", "ratio", "clipped", "age"), self.runner.device)
+
+        def judge(batch: MicroBatch, logprobs: Tensor, entropies: Tensor) -> Tensor:
+            terms, known = self._objective.terms(logprobs, batch.labels, batch.sequence_mean), batch.labels.known
+            by_token = self._config.loss.average == "token"
+            counts = dealt.trained_tokens if by_token else batch.trained_in_row[batch.rows] * len(dealt.lengths)
+            sums.add(loss=(losses := terms.losses / counts), entropy=entropies, known=known, age=batch.labels.ages)
+            sums.add(ratio=terms.ratios * known, clipped=terms.clipped)
+            return losses.sum()
+
+        self.runner.backpropagate(dealt, step, judge)
+        return self._report(sums.over_ranks(), dealt)
+
+    def evaluate(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
+        return self._evaluator.scores(between_batches) if self.score_names else {}
+
+    def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
+        rows = self.runner.reader.share(self._source, self._order.samples(1), self._uses_advantages).rows
+        return plain_gradient(self._config.loss, rows, model)
+
+    def _report(self, sums: dict[str, Tensor], dealt: Dealt) -> StepReport:
+        tokens = dealt.trained_tokens
+        counts: dict[str, float] = {
+            "tokens": sum(dealt.lengths),
+            "trained_tokens": tokens,
+            "truncated": dealt.truncated,
+        }
+        counts["imbalance"] = dealt.plan.imbalance
+        if dealt.rewards:
+            counts["reward"] = statistics.fmean(dealt.rewards)
+        extras: dict[str, Tensor | float] = {"entropy": sums["entropy"] / tokens, **counts}
+        if self._uses_advantages:
+            extras["ratio"] = torch.where(sums["known"] > 0, sums["ratio"] / sums["known"], 1.0)
+            extras |= {"clipped_share": sums["clipped"] / tokens, "staleness": sums["age"] / tokens}
+            extras["unmatched_share"] = 1 - sums["known"] / tokens
+        return StepReport(sums["loss"], extras)
+
+
+def _read_share(
+    reader: RolloutReader, source: RolloutSource, order: Order, needs_advantages: bool, process: Process, step: int
+) -> Share:
+    return reader.share(source, share_of(order.samples(step), process.rank, process.world_size), needs_advantages)
