@@ -42,6 +42,7 @@ bench: venv
 	$(BIN)/python benchmarks/large_index.py
 	$(BIN)/python benchmarks/embedding_step.py
 	$(BIN)/python benchmarks/embedding_quality.py
+	$(BIN)/python benchmarks/sft_step.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/resume_time.py
 	$(BIN)/python benchmarks/kills.py

@@ -6,7 +6,7 @@ import torch
 
 from tests.samples import build_task, export, write_pairs
 
-pytest_plugins = ["tests.encoders"]
+pytest_plugins = ["tests.chats", "tests.encoders"]
 
 
 def pytest_configure():

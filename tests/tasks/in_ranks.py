@@ -6,11 +6,22 @@ import torch
 from isograd.engine import training
 from isograd.engine.verification import judge
 from isograd.tasks.contrastive.task import ContrastiveTask
-from tests.ranks import this_process
+from tests.ranks import run_ranks, this_process
 
 
-def judge_configs(configs):
-    return {case: judge(config, this_process()) for case, config in configs.items()}
+def judge_configs(configs, device="cpu"):
+    return {case: judge(config, this_process(device)) for case, config in configs.items()}
+
+
+def assert_plain_gradients(ranks, configs, device="cpu"):
+    verdicts = run_ranks(ranks, judge_configs, configs, device, timeout=600)[0]
+    print("largest difference:", max(verdict.comparison.entry_error for verdict in verdicts.values()))
+    assert {case: verdict for case, verdict in verdicts.items() if not verdict.same} == {}
+
+
+def train_configs(configs):
+    for config in configs:
+        training.train(config, this_process())
 
 
 def train_and_embed(configs):

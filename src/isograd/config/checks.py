@@ -121,7 +121,7 @@ def _check_task(config: Config) -> None:
         if config.train.batch_size < 2:
             raise ConfigError("train.batch_size", "train.batch_size=1 must be at least 2: a pair needs negatives.")
         return
-    if not (config.model.path or config.checkpoint.init_from):
+    if not (config.model.path or config.checkpoint.init_from or "model_type" in config.model.overrides):
         raise ConfigError(
             "model.path", "model.path must name a chat model, such as HuggingFaceTB/SmolLM2-135M-Instruct."
         )
@@ -190,7 +190,7 @@ def _check_model(config: Config, from_elsewhere: bool) -> None:
     ]:
         if wrong:
             raise ConfigError(f"model.{key}", f"model.{key} {reason}.")
-    if not is_new:
+    if not is_new or config.data.kind == "chat":
         return
     for name, tower in (("vision", arch.vision), ("text", arch.text)):
         if tower.width % tower.heads:

@@ -130,7 +130,9 @@ class ModelConfig:
         chat=True,
     )
     trust_remote_code: bool = _key(False, "Chat: run the code that comes with the model.", chat=True)
-    overrides: dict[str, Any] = _mapping("Chat: keys of the model's config, such as `decoder_sparse_step`.", chat=True)
+    overrides: dict[str, Any] = _mapping(
+        "Chat: keys of the model's config. With `model_type` and no `path`, they shape a new model.", chat=True
+    )
     processor: dict[str, Any] = _mapping("Chat: settings of its image and video processors, such as `fps`.", chat=True)
     arch: ArchitectureConfig = ArchitectureConfig()
 

@@ -11,6 +11,7 @@ from isograd.errors import ConfigError, IsogradError
 from isograd.models import clip, paired
 from isograd.models.blueprint import Blueprint, Saved, loading, read_config
 from isograd.models.language_model import read_language_model
+from isograd.models.new_language_model import new_language_model
 from isograd.models.text_encoder import read_text_encoder
 
 
@@ -28,6 +29,8 @@ def choose_blueprint(config: Config, source: Source | None, saved: Saved | None)
     """`source` is what a new model's tokenizer learns from."""
     transformers.logging.disable_progress_bar()
     if (path := saved.path if saved else config.model.path) is None:
+        if config.data.kind == "chat":
+            return new_language_model(config)
         assert source is not None
         return paired.new_paired(config) if config.model.vision_path else clip.new_clip(config, source)
     with loading("model.path", path):

@@ -1,10 +1,12 @@
 """Change a model's config by key, and refuse a key that it does not have."""
 
+import copy
 import difflib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
-from transformers import PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 
 from isograd.errors import ConfigError, one_line
 
@@ -15,8 +17,28 @@ def overridden(config: Any, overrides: Mapping[str, Any]) -> Any:
         return config
     values = config.to_dict()
     _apply(config, values, overrides, "model.overrides")
-    try:
+    with _fitting():
         return type(config).from_dict(values)
+
+
+def new_config(keys: Mapping[str, Any]) -> Any:
+    """Of the architecture that the key `model_type` names."""
+    given = copy.deepcopy(dict(keys))
+    if (kind := str(given.pop("model_type"))) not in CONFIG_MAPPING:
+        raise ConfigError(
+            "model.overrides.model_type", f"model.overrides.model_type={kind} is unknown to transformers."
+        )
+    default = CONFIG_MAPPING[kind]()
+    # Attention layers read `head_dim` where a config has it, whether or not its class declares it.
+    _apply(default, default.to_dict(), {k: v for k, v in given.items() if k != "head_dim"}, "model.overrides")
+    with _fitting():
+        return type(default)(**given)
+
+
+@contextmanager
+def _fitting() -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # each config class validates in its own way
         raise ConfigError("model.overrides", f"model.overrides does not fit the model: {one_line(error)}") from error
 

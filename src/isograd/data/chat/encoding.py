@@ -88,6 +88,8 @@ class ChatEncoder:
 
     def encode(self, rollout: Rollout, task_mean: float | None, limits: Limits, access: Access) -> Encoded:
         """Raises `BadSample`."""
+        vision = Vision(self.processor, limits.max_pixels, limits.max_frames)
+        vision.require_taken(rollout.media)
         drafts = self._drafts(rollout)
         chains: list[list[_Draft]] = []
         for draft in drafts:
@@ -96,7 +98,6 @@ class ChatEncoder:
                 if so_far is None or draft.context[: len(so_far)] != so_far:
                     chains.append([])
                 chains[-1].append(draft)
-        vision = Vision(self.processor, limits.max_pixels, limits.max_frames)
         last = chains[-1][-1].turn.index if chains else 0
         loaded = [vision.load(part, access) for part in rollout.media if part.message < last]
         rows = [_row(chain, rollout, task_mean, vision, loaded, limits.max_length) for chain in chains]

@@ -39,9 +39,13 @@ class Vision:
     max_pixels: int | None
     max_frames: int | None
 
+    def require_taken(self, parts: Sequence[MediaPart]) -> None:
+        for part in parts:
+            if getattr(self.processor, f"{part.kind}_processor", None) is None:
+                raise BadSample(f"message {part.message} has {part.kind} input, which this model does not take")
+
     def load(self, part: MediaPart, access: Access) -> Loaded:
-        if (own := getattr(self.processor, f"{part.kind}_processor", None)) is None:
-            raise BadSample(f"message {part.message} has {part.kind} input, which this model does not take")
+        own = getattr(self.processor, f"{part.kind}_processor")
         fit = partial(_fitted, own, self._limit(part))
         try:
             if isinstance(part.place, PIL.Image.Image) and part.kind == "image":

@@ -11,7 +11,7 @@ from isograd.comm import rank, world_size
 from isograd.comm.agreeing import on_all_ranks
 from isograd.config.schema import Config
 from isograd.data.chat.encoding import ChatEncoder, Row, Span
-from isograd.data.chat.shares import RolloutReader
+from isograd.data.chat.shares import RolloutReader, Share
 from isograd.data.randomness import derive_key
 from isograd.errors import IsogradError
 from isograd.launch.process import Process
@@ -24,7 +24,7 @@ from isograd.models.policy import Policy
 from isograd.parallel.plan import choose_mesh, parallelize
 from isograd.parallel.planner import Planner
 from isograd.tasks.inputs import build_loader
-from isograd.tasks.policy.dealing import Dealt
+from isograd.tasks.policy.dealing import Dealt, deal
 from isograd.tasks.policy.micro_batches import MicroBatch, micro_batch
 from isograd.tasks.precision import choose_autocast, seed_dropout
 
@@ -53,6 +53,9 @@ class Runner:
         self._parallel = parallelize(policy, policy.blocks, config, choose_mesh(config, device), device, example=None)
         fill_weights(self.assembly, config, saved, device)
         self._try_out()
+
+    def deal(self, share: Share) -> Dealt:
+        return deal(share, self.planner)
 
     def backpropagate(self, dealt: Dealt, step: int, judge: Judge) -> None:
         """Leave the sum over all ranks and passes on the parameters."""
