@@ -110,7 +110,7 @@ def media(tmp_path_factory):
         cv2.imwrite(str(folder / f"{n}.png"), picture)
         write_video(folder / f"{n}.avi", 4 + 5 * n, seed=n)
     for name, kinds in {"images": ["", "i", "", "ii"], "mixed": ["", "i", "v", "iv", "", "vi", "v"]}.items():
-        records = [_rollout(n + 1, dice) for n in range(7)]
+        records = [_rollout(5 * n + 1, dice) for n in range(7)]
         for number, record in enumerate(records):
             for place, kind in enumerate(kinds[number % len(kinds)]):
                 message, n = record["messages"][-2 * place], (number + place) % 4

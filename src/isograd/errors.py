@@ -23,6 +23,10 @@ class ConfigError(IsogradError):
         return self.message
 
 
+class Halt(IsogradError):
+    """All ranks raise it together, with the weights as the last step left them. The loop saves them first."""
+
+
 class NoRoom(IsogradError):
     """A write failed for want of space."""
 

@@ -6,7 +6,7 @@ import pytest
 from omegaconf import OmegaConf
 
 from isograd.config.building import build_config, to_yaml
-from isograd.config.checks import shard_size
+from isograd.config.layouts import shard_size
 from isograd.config.reference import with_key_table
 from isograd.errors import ConfigError
 from tests.samples import compose_config, table_overrides

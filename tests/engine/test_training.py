@@ -7,12 +7,13 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from isograd.config.schema import OptimConfig
+from isograd.config.layouts import ModelShape
+from isograd.config.schema import ClusterConfig, Config, OptimConfig, ParallelismConfig
 from isograd.data.order import Order
 from isograd.engine import training
 from isograd.engine.optimizer import learning_rate, optimizer_factory
 from isograd.errors import ConfigError, IsogradError
-from isograd.parallel.data_parallel import build_mesh
+from isograd.parallel.layout import build_layout
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import run_ranks, this_process
 from tests.samples import build_task, read_metrics, read_result, train
@@ -104,7 +105,8 @@ def test_workers_do_not_hang_when_the_user_has_turned_tokenizer_threads_on(table
 
 
 def wait_for_a_stalled_neighbour():
-    mesh = build_mesh(torch.device("cpu"), shard_size=2, timeout_s=1)
+    config = Config(cluster=ClusterConfig(timeout_s=1), parallelism=ParallelismConfig("hsdp", 2))
+    mesh = build_layout(config, torch.device("cpu"), ModelShape()).weights
     if dist.get_rank() == 0:
         with pytest.raises(RuntimeError, match=r"(?i)timed out"):
             dist.all_reduce(torch.zeros(1), group=mesh.get_group("shard"))
@@ -203,7 +205,7 @@ def test_schedules(schedule, warmup, expected):
 
 def test_a_users_optimiser_gets_its_options_and_decays_only_matrices():
     config = OptimConfig("torch.optim.RMSprop", {"alpha": 0.5}, weight_decay=0.1, momentum=0.3)
-    groups = optimizer_factory(config)(dict(torch.nn.Linear(2, 2).named_parameters())).param_groups
+    groups = optimizer_factory(config)(dict(torch.nn.Linear(2, 2).named_parameters()), []).param_groups
     found = [(group["params"][0].ndim, group["weight_decay"], group["alpha"], group["momentum"]) for group in groups]
     assert found == [(2, 0.1, 0.5, 0.3), (1, 0.0, 0.5, 0.3)]
     with pytest.raises(ConfigError, match="unexpected keyword argument 'alpah'"):

@@ -9,7 +9,7 @@ from torch.nn.functional import cross_entropy
 from isograd.data.randomness import derive_key
 from isograd.engine.comparison import compare_gradients
 from isograd.engine.verification import judge
-from isograd.parallel.data_parallel import whole
+from isograd.parallel.collecting import whole
 from tests.ranks import run_ranks, this_process
 from tests.samples import build_task, make_config, table_overrides
 from tests.tasks.in_ranks import passes_of

@@ -145,7 +145,7 @@ def test_each_group_of_parameters_trains_at_its_own_rate(table, tmp_path):
         torch.testing.assert_close(trained[name], parameter - rate * parameter.grad)
     config = make_config(*table_overrides(table), "optim.groups=[{match:visual.*,lr:0}]")
     with pytest.raises(IsogradError, match=r"visual\.\* is the first match of no trained parameter"):
-        optimizer_factory(config.optim)(task.named_parameters())
+        optimizer_factory(config.optim)(task.named_parameters(), task.named_parameters())
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
-from isograd.config.checks import shard_size
+from isograd.config.layouts import shard_size
 from isograd.config.schema import Config
 from isograd.errors import ConfigError
 from isograd.launch.environment import process_from_environment, under_torchrun

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
-from isograd.config.checks import shard_size
+from isograd.config.layouts import shard_size
 from isograd.config.schema import Config
 from isograd.engine.admission import require_admissible
 from isograd.engine.run_folder import RunFolder

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from isograd.config.layouts import check_options
 from isograd.config.paths import is_hub_dataset, is_pattern
 from isograd.config.schema import (
     FILES_READER,
@@ -32,11 +33,7 @@ def check(config: Config) -> None:
     _check_task(config)
     if config.train.steps is None and config.train.epochs is None:
         raise ConfigError("train.epochs", "train.steps and train.epochs are both null. Set one of them.")
-    if config.parallelism.shard_size is not None and config.parallelism.strategy != "hsdp":
-        raise ConfigError(
-            "parallelism.shard_size",
-            f"parallelism.shard_size has no meaning under {config.parallelism.strategy}. Use parallelism=hsdp.",
-        )
+    check_options(config)
     _check_optimizer(config.optim)
     _check_allowed_changes(config.checkpoint.allow_changes)
     resumes = any(Path(config.run_dir).glob("checkpoints/step-*"))
@@ -50,19 +47,6 @@ def check_bounds(section: Any) -> None:
     for key, value, definition in settings(section):
         if value is not None:
             _check_value(key, value, definition.metadata)
-
-
-def shard_size(config: Config, world_size: int, local_size: int) -> int:
-    """How many ranks share one copy of the weights."""
-    parallelism = config.parallelism
-    size = {"ddp": 1, "fsdp": world_size, "hsdp": parallelism.shard_size or local_size}[parallelism.strategy]
-    if world_size % size:
-        divisors = ", ".join(str(n) for n in range(1, world_size + 1) if world_size % n == 0)
-        raise ConfigError(
-            "parallelism.shard_size",
-            f"parallelism.shard_size={size} does not divide the {world_size} ranks. Use one of {divisors}.",
-        )
-    return size
 
 
 def caption_limit(data: DataConfig, model_limit: int) -> int:
@@ -116,6 +100,8 @@ def _check_task(config: Config) -> None:
         unbounded = loss.kind == "cross_entropy" and key in ("loss.clip_low", "loss.clip_high", "loss.age_decay")
         foreign = definition.metadata.get("chat", chat) != chat or (chat and key.startswith("data.columns."))
         if value != default and (unbounded or foreign):
+            if key.startswith("parallelism."):
+                raise ConfigError(key, f"{key} is for chat models. The contrastive task has only parallelism.tp.")
             raise ConfigError(key, f"{key} has no meaning under loss={loss.kind}. Leave it out.")
     if not chat:
         if config.train.batch_size < 2:

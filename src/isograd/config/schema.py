@@ -56,6 +56,16 @@ class ClusterConfig:
 class ParallelismConfig:
     strategy: str = _key("ddp", "Set by `parallelism=`.", choices=("ddp", "fsdp", "hsdp"))
     shard_size: int | None = _key(None, "`hsdp`: ranks that share one copy. Null: a node.", at_least=1)
+    tp: int = _key(1, "Tensor parallel: neighbouring ranks that split each layer's matrices.", at_least=1)
+    pp: int = _key(1, "Chat: pipeline stages.", at_least=1, chat=True)
+    cp: int = _key(1, "Chat: context parallel: ranks that split each row.", at_least=1, chat=True)
+    ep: int = _key(1, "Chat: expert parallel: ranks of a stage that split the experts.", at_least=1, chat=True)
+    max_cp: int = _key(
+        1, "Chat: in place of `cp`, split each row over the fewest ranks, up to this.", at_least=1, chat=True
+    )
+    max_tokens_per_rank: int | None = _key(
+        None, "Chat: most tokens of a row on one rank. Null: any.", at_least=1, chat=True
+    )
     reshard_after_forward: bool = _key(
         True, "When sharded: free each layer's weights until backward. False is faster and holds more."
     )

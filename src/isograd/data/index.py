@@ -80,7 +80,7 @@ def open_index(parts: Sequence[Part], wanted: Wanted, cache_dir: str | None) -> 
     if size < CACHED_FROM_BYTES:
         facts = _write(parts, sink := pa.BufferOutputStream(), show_progress=False)
         return Index(sink.getvalue(), facts)
-    folder = _cache_folder(cache_dir) / key
+    folder = cache_folder(cache_dir) / key
     if (index := _cached(folder)) is not None:
         return index
     with folder.with_suffix(".lock").open("wb") as lock:
@@ -171,7 +171,7 @@ def _state_of(parts: Sequence[Part], wanted: Wanted) -> tuple[str, int]:
     return digest.hexdigest()[:32], size
 
 
-def _cache_folder(given: str | None) -> Path:
+def cache_folder(given: str | None) -> Path:
     usual = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "isograd")
     for folder in [Path(given)] if given else [usual, Path(tempfile.gettempdir(), f"isograd-{os.getuid()}")]:
         with contextlib.suppress(OSError, RuntimeError):

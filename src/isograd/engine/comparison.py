@@ -8,6 +8,7 @@ from torch import Tensor
 
 ENTRY_TOLERANCE = 1e-5  # of the largest entry of the whole plain gradient
 TENSOR_TOLERANCE = 1e-3  # of each tensor's own norm, which catches a wrong tensor that is small
+NORM_TOLERANCE = 1e-4  # of the norm that clipping uses
 ROUNDING_FLOOR = 1e-6  # per entry, of that largest entry: an attention key's bias has a true gradient of 0
 
 

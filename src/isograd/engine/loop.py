@@ -20,11 +20,10 @@ from isograd.engine.checkpoints.manifest import Progress
 from isograd.engine.checkpoints.saving import Checkpoints
 from isograd.engine.optimizer import learning_rate
 from isograd.engine.recorder import Recorder
-from isograd.errors import IsogradError
+from isograd.errors import Halt, IsogradError
 from isograd.launch.signals import Stopped, requested
 from isograd.launch.watchdog import note_progress
 from isograd.models.export import export_model
-from isograd.parallel import clip_grad_norm_
 from isograd.tasks.interface import Task
 
 STEP_METRICS = ("loss", "grad_norm")
@@ -65,6 +64,13 @@ class Loop:
                     self.checkpoints.save(progress)  # first, so that a bad evaluation file cannot cost the model
                 self._conclude(progress)
                 started = time.perf_counter()
+        except Halt as halt:
+            if progress is None:
+                raise
+            if not self.checkpoints.holds(progress.step):
+                self.checkpoints.save(progress)
+            self.checkpoints.writer.finish()
+            raise IsogradError(f"{halt} Step {progress.step} is saved.") from halt
         except _Interrupted as interruption:
             assert progress is not None
             self.checkpoints.writer.finish()
@@ -79,9 +85,8 @@ class Loop:
             self._rehearse(batch, step)
         report = self.task.accumulate_gradient(batch, step)
         skipped_in_a_row = before.skipped_in_a_row if before else 0
-        parameters = [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
         # The norm is global, so all ranks take the same branch.
-        grad_norm = clip_grad_norm_(parameters, self.config.optim.clip_norm).item()
+        grad_norm = self.task.clip_gradient(self.config.optim.clip_norm).item()
         if math.isfinite(grad_norm):
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate(self.config.optim, step, self.total_steps, group["peak_lr"])
@@ -117,7 +122,7 @@ class Loop:
         try:
             heed_requests()
             if last:
-                export_model(self.task.assembly, self.config.model, self.export)
+                export_model(self.task.assembly, self.config.model, self.export, self.task.layout.stages)
             if evaluates:
                 row |= {f"eval/{name}": score for name, score in self.task.evaluate(heed_requests).items()}
             self.checkpoints.judge(progress, row)

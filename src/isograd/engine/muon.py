@@ -5,6 +5,7 @@ most CPUs and would round differently in each layout.
 """
 
 import math
+import re
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from isograd.parallel.data_parallel import whole
+from isograd.parallel.collecting import whole
 
 _NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 _ITERATIONS = 5
+_TABLE = re.compile(r"embedding|(embed_tokens|pos_embed|lm_head|wte|wpe|shared)\.weight$")
 _ADAMW_RMS = 0.2  # of a typical AdamW update; matching it lets one learning rate serve both rules
 
 
@@ -42,21 +44,22 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         """Consumes the matrices' gradients, so that AdamW passes over them."""
         for group in self.param_groups:
-            for parameter in group["params"] if group["momentum"] is not None else ():
-                if parameter.grad is not None:
-                    self._update_matrix(parameter, parameter.grad, group)
+            for name, parameter in zip(group["param_names"], group["params"], strict=True):
+                if group["momentum"] is not None and parameter.grad is not None:
+                    self._update_matrix(parameter, parameter.grad, group, ".experts." in name and parameter.ndim == 3)
                     parameter.grad = None
         super().step()
 
-    def _update_matrix(self, parameter: Tensor, grad: Tensor, group: dict[str, Any]) -> None:
+    def _update_matrix(self, parameter: Tensor, grad: Tensor, group: dict[str, Any], is_stack: bool) -> None:
         state = self.state[parameter]
         if not state:
             state["momentum_buffer"] = torch.zeros_like(parameter)
         average = state["momentum_buffer"].lerp_(grad, 1 - group["momentum"])
         # Orthogonalising a shard would make the update depend on the layout.
-        direction = whole(grad.lerp(average, group["momentum"])).flatten(1)
-        size = _ADAMW_RMS * math.sqrt(max(direction.shape))
-        update = _orthogonalised(direction).reshape(parameter.shape)
+        direction = whole(grad.lerp(average, group["momentum"]))
+        matrices = direction if is_stack else direction.flatten(1)[None]
+        size = _ADAMW_RMS * math.sqrt(max(matrices.shape[1:]))
+        update = torch.stack([_orthogonalised(matrix) for matrix in matrices]).reshape(parameter.shape)
         if isinstance(parameter, DTensor):
             update = distribute_tensor(update, parameter.device_mesh, parameter.placements, src_data_rank=None)
         parameter.mul_(1 - group["lr"] * group["weight_decay"]).add_(update, alpha=-group["lr"] * size)
@@ -64,7 +67,7 @@ class Muon(torch.optim.AdamW):
 
 def _is_matrix(name: str, parameter: Tensor) -> bool:
     """A linear map or a convolution, but not a lookup table, whose rows are unrelated."""
-    return parameter.ndim > 2 or (parameter.ndim == 2 and "embedding" not in name)
+    return parameter.ndim > 2 or (parameter.ndim == 2 and not _TABLE.search(name))
 
 
 def _orthogonalised(matrix: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from torch import nn
@@ -14,7 +14,8 @@ from isograd.config.schema import OptimConfig
 from isograd.config.targets import resolve_target
 from isograd.errors import ConfigError
 
-OptimizerFactory = Callable[[Mapping[str, nn.Parameter]], Optimizer]
+OptimizerFactory = Callable[[Mapping[str, nn.Parameter], Iterable[str]], Optimizer]
+"""From this stage's parameters, and the names of all stages'."""
 
 
 def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
@@ -28,14 +29,17 @@ def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
     if config._target_ == "torch.optim.AdamW" and "foreach" not in options:
         options.setdefault("fused", True)
 
-    def build(parameters: Mapping[str, nn.Parameter]) -> Optimizer:
-        # One fused kernel cannot take both sharded and plain tensors.
+    def rule_of(name: str) -> int | None:
+        return next((n for n, rule in enumerate(config.groups) if fnmatchcase(name, rule["match"])), None)
+
+    def build(parameters: Mapping[str, nn.Parameter], names: Iterable[str]) -> Optimizer:
+        # One fused kernel cannot take tensors from different meshes.
         by_kind = defaultdict(list)
         for name, parameter in parameters.items():
-            rule = next((n for n, rule in enumerate(config.groups) if fnmatchcase(name, rule["match"])), None)
-            by_kind[rule, parameter.ndim >= 2, isinstance(parameter, DTensor)].append((name, parameter))
-        for number in set(range(len(config.groups))) - {rule for rule, _, _ in by_kind}:
-            tops = ", ".join(dict.fromkeys(name.partition(".")[0] for name in parameters))
+            mesh = parameter.device_mesh if isinstance(parameter, DTensor) else None
+            by_kind[rule_of(name), parameter.ndim >= 2, mesh].append((name, parameter))
+        for number in set(range(len(config.groups))) - set(map(rule_of, names)):
+            tops = ", ".join(dict.fromkeys(name.partition(".")[0] for name in names))
             raise ConfigError(
                 "optim.groups",
                 f"optim.groups: {config.groups[number]['match']} is the first match of no trained parameter. "

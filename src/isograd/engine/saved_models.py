@@ -25,6 +25,7 @@ from isograd.tasks.contrastive.encoders import Encoders
 from isograd.tasks.contrastive.evaluation import Evaluator, score_names
 from isograd.tasks.policy.evaluation import Evaluator as PolicyEvaluator
 from isograd.tasks.policy.runner import Runner
+from isograd.tasks.policy.trial import try_out
 
 
 def export(
@@ -60,7 +61,7 @@ def evaluate(folder: Path, step: str | None, config: Config, process: Process) -
         saved = open_saved_model(folder, step, config)
         if config.data.kind == "chat":
             source = cast(RolloutSource, splits.eval)
-            scores = PolicyEvaluator(Runner(config, process, saved), source, config.train.batch_size).scores()
+            scores = PolicyEvaluator(try_out(Runner(config, process, saved)), source, config.train.batch_size).scores()
         else:
             scores = Evaluator(Encoders(config, process, splits.train, saved), splits, config).scores()
     if process.is_main:

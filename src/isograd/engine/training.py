@@ -12,6 +12,7 @@ from functools import partial
 from isograd.comm import gather_objects
 from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.config.building import to_yaml
+from isograd.config.layouts import describe_layout
 from isograd.config.schema import Config
 from isograd.disk import remove_partial_folders
 from isograd.engine.admission import require_fresh_start, require_same_experiment
@@ -31,6 +32,7 @@ from isograd.launch.process import Process
 from isograd.launch.requeue import requeue_if_due
 from isograd.launch.signals import Stopped, deferring
 from isograd.launch.watchdog import watching
+from isograd.parallel.collecting import catalogue
 from isograd.tasks.choosing import build_task
 from isograd.tasks.interface import Task
 
@@ -80,11 +82,12 @@ class _Run:
         task = build_task(config, self._process, checkpoint.saved if checkpoint else open_initial_model(config))
         _require_known_metric(config.checkpoint.best, task)
         total_steps = config.train.steps or (config.train.epochs or 0) * task.steps_per_epoch
-        optimizer = build_optimizer(task.named_parameters())
-        state = OptimizerState(optimizer, task.named_parameters())
+        trained = catalogue(task.named_parameters(), task.layout.stages)
+        optimizer = build_optimizer(task.named_parameters(), trained)
+        state = OptimizerState(optimizer, task.named_parameters(), task.layout.stages)
         if checkpoint and not self._take_up(checkpoint, task, state, total_steps):
             return None
-        self._announce(task, total_steps)
+        self._announce(sum(like.numel() for _, like in trained.values()), total_steps)
 
         resumed = checkpoint.manifest if checkpoint else None
         until_unlocked.enter_context(deferring())
@@ -164,15 +167,15 @@ class _Run:
                 )
             time.sleep(0.2)
 
-    def _announce(self, task: Task, total_steps: int) -> None:
+    def _announce(self, parameters: int, total_steps: int) -> None:
         log.info(
             "Training %s parameters for %d steps of %d samples, on %d rank(s) (%s, %s).",
-            f"{sum(parameter.numel() for parameter in task.named_parameters().values()):,}",
+            f"{parameters:,}",
             total_steps,
             self._config.train.batch_size,
             self._process.world_size,
             self._process.device,
-            self._config.parallelism.strategy,
+            describe_layout(self._config.parallelism),
         )
 
 

@@ -53,9 +53,10 @@ def fill_weights(assembly: Assembly, config: Config, saved: Saved | None, device
     """Collective."""
     model, blueprint, optional = assembly.model, assembly.blueprint, frozenset(assembly.new_weights)
     allocate(model, device)
-    for name, values in assembly.new_weights.items():
-        own, box = own_part(model.get_parameter(name))
-        own.copy_(values[box])
+    for name, parameter in model.named_parameters():
+        if name in optional:
+            own, box = own_part(parameter)
+            own.copy_(assembly.new_weights[name][box])
     if saved and saved.fill:
         on_all_ranks(partial(saved.fill, model, optional))
     elif blueprint.pretrained:

@@ -7,31 +7,28 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from isograd.comm.agreeing import on_main
-from isograd.comm.groups import rank
 from isograd.config.schema import ModelConfig
 from isograd.disk import hidden_beside, publish
 from isograd.models.assembly import Assembly
 from isograd.models.blueprint import Blueprint
 from isograd.models.loading import without_weights
 from isograd.models.lora import import_peft, is_adapter, peft_config
-from isograd.parallel.data_parallel import whole
-from isograd.parallel.storage import names_by_tensor
+from isograd.parallel.collecting import collect
+from isograd.parallel.storage import named_tensors, names_by_tensor
 
 
-def export_model(assembly: Assembly, config: ModelConfig, folder: Path) -> None:
+def export_model(assembly: Assembly, config: ModelConfig, folder: Path, stages: ProcessGroup | None = None) -> None:
     """Collective; rank 0 writes. `folder` appears complete or not at all."""
     # Adapters are merged before any rounding, and in place.
     merges = bool(config.lora.rank)
     dtype = torch.float32 if merges else getattr(torch, config.dtype)
-    weights: dict[str, Tensor] = {}
-    for tensor, names in names_by_tensor(assembly.model).items():
-        gathered = whole(tensor)
-        if rank() == 0:
-            weights |= dict.fromkeys(
-                names, gathered.to("cpu", dtype if tensor.is_floating_point() else None, copy=merges)
-            )
+    weights = {
+        name: tensor.to("cpu", dtype if tensor.is_floating_point() else None, copy=merges)
+        for name, tensor in collect(named_tensors(assembly.model), stages)
+    }
     on_main(partial(_write, assembly.blueprint, weights, config, folder))
 
 
@@ -39,7 +36,9 @@ def _write(blueprint: Blueprint, weights: dict[str, Tensor], config: ModelConfig
     blueprint = copy.copy(blueprint)
     blueprint.config = copy.deepcopy(blueprint.config)  # saving writes the dtype into it
     model = without_weights(blueprint.build)
-    model.load_state_dict({name: weights[name] for name in model.state_dict()}, assign=True)
+    model.load_state_dict(
+        {name: weights[names[0]] for names in names_by_tensor(model).values() for name in names}, assign=True
+    )
     transformer = blueprint.transformer(model)
     if config.lora.rank:
         trained = blueprint.trained_blocks(model, config.freeze)

@@ -1,6 +1,7 @@
 """Causal language models, with or without a vision tower, and their processors."""
 
 import contextlib
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -36,7 +37,8 @@ class LanguageBlueprint(Blueprint):
     def build(self) -> Any:
         options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
         try:
-            return auto_class_of(self.config).from_config(self.config, attn_implementation=self.attention, **options)
+            config = copy.deepcopy(self.config)  # a model's attention is set in its own
+            return auto_class_of(config).from_config(config, attn_implementation=self.attention, **options)
         except (ValueError, ImportError) as error:
             key = "model.attention" if self.attention else "model.path"
             raise ConfigError(key, f"The model cannot be built under this {key}: {one_line(error)[:500]}") from error

@@ -19,13 +19,16 @@ def clip_grad_norm_(
     max_norm: float | None,
     norm_type: float = 2.0,
     pp_group: ProcessGroup | None = None,
+    *,
+    copies: Iterable[Tensor] = (),
 ) -> Tensor:
     """Scale gradients so that their global norm is at most `max_norm`, and return the norm before.
 
     Collective over the parameters' meshes, and over `pp_group`, whose ranks hold different
     parameters. A plain tensor is taken to be replicated, with its gradient already reduced.
-    Tied and replicated weights count once. `max_norm=None` only measures. The result is a plain
-    0-d tensor, the same on every rank, and nothing waits for the device.
+    Tied and replicated weights count once. Of a weight that is tied across stages, name the
+    second in `copies`: it is scaled, and not counted. `max_norm=None` only measures. The result is
+    a plain 0-d tensor, the same on every rank, and nothing waits for the device.
     """
     order = float(norm_type)
     if not order > 0:
@@ -36,7 +39,9 @@ def clip_grad_norm_(
             layout = (grad.device_mesh, grad.placements) if isinstance(grad, DTensor) else None
             by_layout[layout].append(parameter)
 
-    norms = [_norm([p.grad for p in alike if p.grad is not None], order) for alike in by_layout.values()]
+    uncounted = set(copies)
+    counted = ([p.grad for p in alike if p.grad is not None and p not in uncounted] for alike in by_layout.values())
+    norms = [_norm(grads, order) for grads in counted if grads]
     norms = norms or [torch.zeros((), dtype=torch.float64, device=_device_of(pp_group))]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)
     if pp_group is not None:

@@ -2,38 +2,20 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from datetime import timedelta
+from functools import partial
 from typing import TypeGuard, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
-from isograd.comm.groups import world_size
-from isograd.comm.nodes import ranks_by_node
+from isograd.parallel.layout import Layout
 
 _SMALL_TABLE_ROWS = 512
-
-
-def build_mesh(device: torch.device, shard_size: int, timeout_s: float) -> DeviceMesh | None:
-    """The mesh that shards weights over `shard_size` neighbouring ranks, or None if that is 1. Collective."""
-    replicas = world_size() // shard_size
-    if shard_size == 1:
-        return None
-    if replicas == 1:
-        mesh = init_device_mesh(device.type, (shard_size,), mesh_dim_names=("shard",))
-    else:
-        # Neighbours by machine, which under cyclic placement are not neighbours by number.
-        by_node = torch.tensor([number for ranks in ranks_by_node() for number in ranks])
-        rows = by_node.view(replicas, shard_size).sort(dim=1).values
-        mesh = DeviceMesh(device.type, rows, mesh_dim_names=("replicate", "shard"))
-    for group in mesh.get_all_groups():
-        dist.distributed_c10d.set_timeout(timedelta(seconds=timeout_s), group)  # a new group inherits none
-    return mesh
 
 
 class DataParallel:
@@ -41,7 +23,8 @@ class DataParallel:
 
     def __init__(self, module: nn.Module) -> None:
         self.module = module
-        self._tables = [part for part in module.modules() if _is_large_table(part)]
+        # Only the largest is sure to be used in every pass.
+        self._tables = sorted(filter(_is_large_table, module.modules()), key=lambda table: table.num_embeddings)[-1:]
 
     def passes_needed(self, own_passes: int) -> int:
         """How many forward passes this rank must run, given how many it has data for. May be collective."""
@@ -57,6 +40,9 @@ class DataParallel:
         yield
         for table in self._tables:
             table.sparse = False
+
+    def before_backward(self, last: bool) -> None:
+        """In place of `accumulating`, for a backward pass that a pipeline runs."""
 
     def release(self) -> None:
         """Free whatever forward passes without a backward pass have left gathered."""
@@ -97,15 +83,20 @@ class Sharded(DataParallel):
         self,
         module: nn.Module,
         blocks: Sequence[nn.Module],
-        mesh: DeviceMesh,
+        experts: Sequence[nn.Module],
+        layout: Layout,
         reshard_after_forward: bool,
         has_unused: bool,
     ) -> None:
         super().__init__(module)
+        for stack in experts:
+            mesh = cast(DeviceMesh, layout.expert_weights)
+            placement = partial(_expert_placement, mesh.shape[-1])
+            fully_shard(stack, mesh=mesh, reshard_after_forward=reshard_after_forward, shard_placement_fn=placement)
         for block in blocks:
-            fully_shard(block, mesh=mesh, reshard_after_forward=reshard_after_forward)
-        fully_shard(module, mesh=mesh)
-        self._units = [cast(FSDPModule, unit) for unit in (module, *blocks)]
+            fully_shard(block, mesh=layout.weights, reshard_after_forward=reshard_after_forward)
+        fully_shard(module, mesh=layout.weights)
+        self._units = [cast(FSDPModule, unit) for unit in (module, *blocks, *experts)]
         for unit in self._units:
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
@@ -119,16 +110,19 @@ class Sharded(DataParallel):
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
+        self.before_backward(last)
+        yield
+
+    def before_backward(self, last: bool) -> None:
         # Each pass is reduce-scattered, or whole gradients would pile up. Replicas meet once a step.
         for unit in self._units:
             unit.set_requires_all_reduce(last, recurse=False)
-        yield
 
     def release(self) -> None:
         for unit in self._units:
             unit.reshard()
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of a tensor that may be sharded. Collective if it is."""
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach()
+def _expert_placement(ranks: int, stack: nn.Parameter) -> Shard:
+    """A rank may have fewer experts than there are ranks to share them."""
+    return Shard(1 if stack.shape[1] % ranks == 0 else 0)

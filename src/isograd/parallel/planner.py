@@ -1,7 +1,7 @@
 """Which ranks run which sequences of a step, and in which passes. Pure, so every rank finds the same plan."""
 
 import heapq
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -39,13 +39,13 @@ class Planner:
         return length * (1 + length / self.attention_length)
 
     def group_size(self, length: int) -> int:
-        """The smallest that fits."""
+        """The smallest that fits, or else the largest."""
         for size in self.group_sizes:
             if self.max_tokens_per_rank is None or length <= size * self.max_tokens_per_rank:
                 return size
-        raise ValueError(f"A row of {length} tokens fits no group.")
+        return self.group_sizes[-1]
 
-    def plan(self, lengths: Sequence[int], alone_if_split: Collection[int] = ()) -> Plan:
+    def plan(self, lengths: Sequence[int]) -> Plan:
         """The widest groups are filled first, each row going, longest first, to the group with the least to do."""
         by_size: dict[int, list[int]] = {size: [] for size in reversed(self.group_sizes)}
         for row in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
@@ -62,7 +62,7 @@ class Planner:
                 heapq.heapreplace(groups, (busiest + self.cost(lengths[row]) / size, first))
                 dealt.setdefault(first, []).append(row)
             for first, own in dealt.items():
-                cut = self._cut(own, lengths, size, alone_if_split if size > 1 else ())
+                cut = self._cut(own, lengths, size)
                 shared, cost = [Pass(part, first, size) for part in cut], sum(self.cost(lengths[row]) for row in own)
                 place = max(map(len, passes[first : first + size]))
                 for rank in range(first, first + size):
@@ -70,12 +70,12 @@ class Planner:
                     costs[rank] += cost / size
         return Plan(passes, costs)
 
-    def _cut(self, rows: list[int], lengths: Sequence[int], size: int, alone: Collection[int]) -> list[tuple[int, ...]]:
+    def _cut(self, rows: list[int], lengths: Sequence[int], size: int) -> list[tuple[int, ...]]:
         budget = min(self.tokens_per_pass, self.max_tokens_per_rank or self.tokens_per_pass) * size
         parts: list[list[int]] = []
         padding = 0
         for row in rows:
-            if parts and row not in alone and parts[-1][0] not in alone:
+            if parts:
                 longest, count = lengths[parts[-1][0]], len(parts[-1]) + 1
                 padding += longest - lengths[row]
                 fits = count * -(-longest // size) * size <= budget and count <= (self.rows_per_pass or count)

@@ -46,3 +46,8 @@ def names_by_tensor(module: nn.Module) -> dict[Tensor, list[str]]:
     for name, tensor in module.state_dict(keep_vars=True).items():
         names.setdefault(tensor, []).append(name.replace(".base_layer.", "."))
     return names
+
+
+def named_tensors(module: nn.Module) -> dict[str, Tensor]:
+    """Each of those once, under its first name."""
+    return {names[0]: tensor for tensor, names in names_by_tensor(module).items()}

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 
 from isograd.data.samples import Skipped
 from isograd.models.assembly import Assembly
+from isograd.parallel import clip_grad_norm_
+from isograd.parallel.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -29,9 +31,10 @@ class Preview:
 
 
 class Task(ABC):
-    """`accumulate_gradient`, `evaluate` and `preview` are collective."""
+    """`accumulate_gradient`, `clip_gradient`, `evaluate` and `preview` are collective."""
 
-    assembly: Assembly
+    assembly: Assembly  # of this rank's stage
+    layout: Layout
     data_fingerprint: str
     steps_per_epoch: int
     extra_names: Sequence[str]
@@ -64,6 +67,14 @@ class Task(ABC):
     @abstractmethod
     def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
         """The first step's loss and gradient for `model`, which is whole, by none of this task's engine."""
+
+    def clip_gradient(self, max_norm: float | None) -> Tensor:
+        """Returns the norm before."""
+        return clip_grad_norm_(self.model.parameters(), max_norm, pp_group=self.layout.stages, copies=self.copies())
+
+    def copies(self) -> Sequence[Tensor]:
+        """The parameters that an earlier stage holds too."""
+        return ()
 
     def after_update(self) -> None:
         return None

@@ -5,6 +5,7 @@ It shares the tokens and their labels, and the initial weights, with training, a
 """
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,15 +20,24 @@ _STEP = 1
 
 def plain_gradient(config: LossConfig, rows: Sequence[Row], model: Any) -> tuple[float, dict[str, Tensor]]:
     """The loss, and the gradient by parameter name."""
-    total = 0.0
+    text, total, kept, router_logits = model.config.get_text_config(), 0.0, [], list[Tensor]()
+    balances = {"output_router_logits": True} if getattr(text, "output_router_logits", False) else {}
     for row in rows:
         arrays = {"input_ids": row.ids[None], **{name: v[None] for name, v in row.token_inputs.items()}, **row.media}
         inputs = {name: torch.from_numpy(values).to(model.device) for name, values in arrays.items()}
-        logits = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False).logits[0]
+        output = model(**inputs, attention_mask=torch.ones_like(inputs["input_ids"]), use_cache=False, **balances)
+        logits = output.logits[0]
         logprobs = (logits[:-1] / config.temperature).log_softmax(-1).gather(1, inputs["input_ids"][0, 1:, None])[:, 0]
         count = sum(other.trained for other in rows) if config.average == "token" else row.trained * len(rows)
-        (loss := _row_loss(config, row, logprobs) / count).backward()
-        total += loss.item()
+        kept.append(_row_loss(config, row, logprobs) / count)
+        router_logits += output.router_logits if balances else ()
+        if balances and row is rows[-1]:  # the model's own formula, on all tokens at once
+            formula = sys.modules[type(model).__module__].load_balancing_loss_func
+            sizes = router_logits[0].shape[1], text.num_experts_per_tok
+            kept.append(text.router_aux_loss_coef * formula(tuple(router_logits), *sizes))
+        if not balances or row is rows[-1]:
+            (loss := torch.stack(kept).sum()).backward()
+            total, kept = total + loss.item(), []
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     return total, {name: torch.zeros(p.shape) if p.grad is None else p.grad.cpu() for name, p in trained.items()}
 

@@ -43,6 +43,7 @@ class Rollout:
     reward: float | None
     step: int | None
     task: str
+    name: Any
 
     def worth(self, turn: Turn) -> float | None:
         return self.reward if turn.score is None else turn.score
@@ -74,7 +75,8 @@ def parse_record(record: Any) -> Rollout:
     }
     trained = [turns[index] for index in sorted(advantages or turns)]
     task = "" if record.get("task_id") is None else str(plain_copy(record["task_id"]))
-    return Rollout(messages, media, _tools(record), trained, _number(record.get("reward"), "reward"), step, task)
+    reward = _number(record.get("reward"), "reward")
+    return Rollout(messages, media, _tools(record), trained, reward, step, task, record.get("record_id"))
 
 
 def task_means(records: Sequence[Any]) -> list[float | None]:

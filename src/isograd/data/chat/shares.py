@@ -15,6 +15,7 @@ from isograd.data.sources import BadSample, RolloutSource
 @dataclass(frozen=True)
 class Share:
     rows: list[Row] = field(default_factory=list)
+    origins: list[str] = field(default_factory=list)  # of each row, for messages
     rewards: list[float] = field(default_factory=list)  # of the records that have one, or scores
     truncated: list[int] = field(default_factory=list)  # the records that lost a trained token
     skipped: list[Skipped] = field(default_factory=list)
@@ -49,6 +50,8 @@ class RolloutReader:
                 share.skipped.append(Skipped(index, *source.origin(index), str(error)))
                 continue
             share.rows.extend(encoded.rows)
+            name = "the record" if rollout.name is None else f"record {rollout.name!r:.100}"
+            share.origins.extend([str(Skipped(index, *source.origin(index), name))] * len(encoded.rows))
             if (reward := rollout.value if rollout.reward is None else rollout.reward) is not None:
                 share.rewards.append(reward)
             if encoded.truncated:

@@ -7,31 +7,36 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
+from isograd.comm import gather_objects
 from isograd.engine.checkpoints.tensor_files import TensorFiles
 from isograd.errors import ConfigError
 from isograd.models.weight_files import Stored
-from isograd.parallel.storage import names_by_tensor
+from isograd.parallel.storage import named_tensors
 
 _SET_BY_US = ("params", "param_names", "lr")
 
 
 def model_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return {f"model/{names[0]}": tensor.detach() for tensor, names in names_by_tensor(model).items()}
+    return {f"model/{name}": tensor.detach() for name, tensor in named_tensors(model).items()}
 
 
 class OptimizerState:
     """Make it before the first step. torch's `load_state_dict` would tie the state to the order of the groups."""
 
-    def __init__(self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter]) -> None:
+    def __init__(
+        self, optimizer: Optimizer, parameters: Mapping[str, nn.Parameter], stages: ProcessGroup | None = None
+    ) -> None:
+        self._stages = stages
         self._optimizer = optimizer
         self._names = {parameter: name for name, parameter in parameters.items()}
         self._as_built = [copy.deepcopy(_settings(group)) for group in optimizer.param_groups]
 
     def split(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """Collective if the optimiser has left partial sums."""
+        """Collective."""
         tensors: dict[str, Tensor] = {}
         plain: dict[str, dict[str, Any]] = {}
         for parameter, name in self._names.items():
@@ -48,6 +53,10 @@ class OptimizerState:
             for group, built in zip(self._optimizer.param_groups, self._as_built, strict=True)
             if (changed := {key: v for key, v in _settings(group).items() if key not in built or built[key] != v})
         ]
+        if self._stages is not None:
+            by_stage = gather_objects((plain, groups), self._stages)
+            plain = {name: state for own, _ in by_stage for name, state in own.items()}
+            groups = [group for _, own in by_stage for group in own]
         try:
             return tensors, json.loads(json.dumps({"state": plain, "groups": groups}))
         except (TypeError, ValueError) as error:

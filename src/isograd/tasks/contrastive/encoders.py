@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from isograd.comm.agreeing import on_all_ranks
 from isograd.config.schema import Config
@@ -18,7 +18,9 @@ from isograd.models.assembly import assemble, fill_weights
 from isograd.models.blueprint import Saved, has_dropout
 from isograd.models.choosing import agree_on_blueprint
 from isograd.models.encoders import EncoderBlueprint
-from isograd.parallel.plan import choose_mesh, parallelize
+from isograd.models.plans import encoder_shape, plan_of
+from isograd.parallel.layout import build_layout
+from isograd.parallel.plan import parallelize
 from isograd.tasks.contrastive.caching import CachingTower
 from isograd.tasks.inputs import build_loader
 from isograd.tasks.precision import choose_autocast
@@ -41,10 +43,14 @@ class Encoders:
 
         # Each tower is spread on its own, since the two need different numbers of passes. The scale and the bias
         # belong to neither, and a scalar cannot be sharded: they stay plain, replicated parameters.
-        mesh, towers = choose_mesh(config, device), {}
-        for side, tower in blueprint.towers(self.assembly.model).items():
+        plain, towers = blueprint.towers(self.assembly.model), {}
+        self.layout = build_layout(config, device, encoder_shape(plain.values()))
+        self.tensor_styles: dict[nn.Module, str] = {}
+        for side, tower in plain.items():
+            plan = plan_of(tower.encoder, self.layout)
+            self.tensor_styles |= plan.tensor_styles
             try:
-                parallel = parallelize(tower, tower.blocks, config, mesh, device, self._example(side))
+                parallel = parallelize(tower, plan, config, self.layout, device, partial(tower, **self._example(side)))
             except ValueError as error:
                 raise _cannot_run(side, error) from error
             towers[side] = CachingTower(parallel, config.train.micro_batch_size, device, autocast, tower.is_frozen)

@@ -110,13 +110,15 @@ class Evaluator:
 
     def preview(self) -> Preview | None:
         source = self.splits.eval or self.splits.train
-        shown, parts = [], []
+        shown, parts, group = [], [], self.encoders.layout.data
         for batch in self._batches(source, _some_of(source, _PREVIEW_SAMPLES)):
             queries, matches, _ = self.encoders.embed(batch)
             firsts = np.cumsum([0, *(len(sample.texts) for sample in batch.samples)])[:-1].tolist()
-            pixels = [gather(batch.images.inputs["pixels"][: len(batch.samples)])] if batch.images else []
-            parts.append([gather(queries), gather(matches[firsts]), *pixels])
-            shown += [pair for own in gather_objects([(s.anchor, s.texts[0]) for s in batch.samples]) for pair in own]
+            pixels = [gather(batch.images.inputs["pixels"][: len(batch.samples)], group=group)] if batch.images else []
+            parts.append([gather(queries, group=group), gather(matches[firsts], group=group), *pixels])
+            shown += [
+                pair for own in gather_objects([(s.anchor, s.texts[0]) for s in batch.samples], group) for pair in own
+            ]
         if not shown:
             return None
         queries, matches, *pixels = map(torch.cat, zip(*parts, strict=True))
@@ -125,16 +127,16 @@ class Evaluator:
         return Preview(pixels[0] if pixels else None, anchors, [text for _, text in shown], best, queries.cpu())
 
     def _batches(self, source: Source, samples: Indices) -> Any:
-        size = self.config.train.batch_size
-        make = partial(_read_share, self.encoders.transform, source, samples, size, rank(), world_size())
+        size, layout = self.config.train.batch_size, self.encoders.layout
+        make = partial(_read_share, self.encoders.transform, source, samples, size, layout.data_rank, layout.data_size)
         return self.encoders.loader.prefetch(make, range(0, len(samples), size))
 
     def _embed(self, source: Source, samples: Indices, between_batches: Callable[[], None]) -> _Embedded:
-        keys, parts, skipped = [], [], []
+        keys, parts, skipped, group = [], [], [], self.encoders.layout.data
         for batch in self._batches(source, samples):
             between_batches()
-            parts.append([gather(embeddings) for embeddings in self.encoders.embed(batch)])
-            for own_keys, own_skipped in gather_objects((self._keys(source, batch), batch.skipped)):
+            parts.append([gather(embeddings, group=group) for embeddings in self.encoders.embed(batch)])
+            for own_keys, own_skipped in gather_objects((self._keys(source, batch), batch.skipped), group):
                 keys += own_keys
                 skipped += own_skipped
         queries, matches, negatives = map(torch.cat, zip(*parts, strict=True))
@@ -158,11 +160,11 @@ class Evaluator:
         templates, size = self.config.eval.templates, self.config.train.batch_size
         by_class = in_templates(source.class_names, templates) if templates else source.class_prompts
         prompts = [prompt for of_class in by_class for prompt in of_class]
-        embedded = []
+        embedded, layout = [], self.encoders.layout
         for start in range(0, len(prompts), size):
-            own = _own(np.arange(start, min(start + size, len(prompts))))
+            own = share_of(np.arange(start, min(start + size, len(prompts))), layout.data_rank, layout.data_size)
             rows = self.encoders.transform.captions([prompts[n] for n in own], own, merge_repeats=True)
-            embedded.append(gather(self.encoders.text_tower.embed(rows)))
+            embedded.append(gather(self.encoders.text_tower.embed(rows), group=layout.data))
         classes = normalize(torch.stack([own.mean(dim=0) for own in torch.cat(embedded).split([*map(len, by_class)])]))
         asked = _own(np.arange(len(found.keys))).tolist()
         places = gather(

@@ -22,6 +22,7 @@ from isograd.errors import ConfigError
 from isograd.launch.process import Process
 from isograd.losses import sigmoid_contrastive, softmax_contrastive
 from isograd.models.blueprint import Saved
+from isograd.parallel.tensor import settle_gradients
 from isograd.tasks.contrastive.encoders import Encoders
 from isograd.tasks.contrastive.evaluation import Evaluator, score_names
 from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
@@ -36,7 +37,6 @@ class ContrastiveTask(Task):
 
     def __init__(self, config: Config, process: Process, saved: Saved | None = None) -> None:
         self._config = config
-        self._process = process
         self.splits = splits = open_splits_on_node(config.data)
         self._order = Order.of(splits.train, config.train.batch_size, config.seed, config.data.shuffle_block)
         self.steps_per_epoch = self._order.steps_per_epoch
@@ -50,16 +50,23 @@ class ContrastiveTask(Task):
             log.info(NO_EVALUATION)
 
         self.encoders = Encoders(config, process, splits.train, saved)
-        self.assembly = self.encoders.assembly
+        self.assembly, self.layout = self.encoders.assembly, self.encoders.layout
         self.image_tower, self.text_tower = self.encoders.image_tower, self.encoders.text_tower
         self._evaluator = Evaluator(self.encoders, splits, config)
 
     def batches(self, steps: range) -> Iterator[PairBatch]:
-        make = partial(_read_share, self.encoders.transform, self.splits.train, self._order, self._process)
+        make = partial(
+            _read_share,
+            self.encoders.transform,
+            self.splits.train,
+            self._order,
+            self.layout.data_rank,
+            self.layout.data_size,
+        )
         return self.encoders.loader.prefetch(make, steps)
 
     def skipped_in(self, batch: PairBatch) -> Sequence[Skipped]:
-        return batch.skipped
+        return () if self.layout.tensor_rank else batch.skipped  # its neighbours have read the same
 
     def accumulate_gradient(self, batch: PairBatch, step: int) -> StepReport:
         towers = {"image": (self.image_tower, batch.images), "text": (self.text_tower, batch.texts)}
@@ -76,10 +83,11 @@ class ContrastiveTask(Task):
         # This stops at the embeddings, so the loss's collectives and the towers' come in one order on all ranks.
         loss.backward()
         for parameter in self.model.parameters(recurse=False):
-            if parameter.requires_grad and self._process.world_size > 1:
-                dist.all_reduce(parameter.grad)
+            if parameter.requires_grad and self.layout.data_size > 1:
+                dist.all_reduce(parameter.grad, group=self.layout.data)
         for tower, _, first in passes.values():
             tower.backpropagate(first)
+        settle_gradients(self.model, self.encoders.tensor_styles, self.layout)
         return StepReport(loss.detach(), {name: value.detach() for name, value in extras.items()})
 
     def after_update(self) -> None:
@@ -100,7 +108,7 @@ class ContrastiveTask(Task):
         for dim in config.dims or [None]:
             a, b, negatives = embeddings if dim is None else (normalize(rows[:, :dim]) for rows in embeddings)
             options: dict[str, Any] = {"negatives": negatives, "ids": batch.ids, "negative_ids": batch.negative_ids}
-            options |= {**extras, "grad_reduction": "sum"}
+            options |= {**extras, "grad_reduction": "sum", "group": self.layout.data}
             if config.kind == "sigmoid":
                 losses.append(sigmoid_contrastive(a, b, **options))
             else:
@@ -119,5 +127,5 @@ def _show_an_example(source: Any, config: Config) -> None:
             return
 
 
-def _read_share(transform: PairTransform, source: Source, order: Order, process: Process, step: int) -> PairBatch:
-    return transform(source, *(share_of(part, process.rank, process.world_size) for part in order.draw(step)))
+def _read_share(transform: PairTransform, source: Source, order: Order, rank: int, ranks: int, step: int) -> PairBatch:
+    return transform(source, *(share_of(part, rank, ranks) for part in order.draw(step)))

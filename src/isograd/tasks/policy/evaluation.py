@@ -4,7 +4,6 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from isograd.comm import gather_objects, rank, world_size
@@ -14,7 +13,6 @@ from isograd.data.samples import Skipped
 from isograd.data.sources import RolloutSource
 from isograd.errors import IsogradError
 from isograd.tasks.inputs import tell_of_unevaluated
-from isograd.tasks.policy.dealing import deal
 from isograd.tasks.policy.micro_batches import MicroBatch
 from isograd.tasks.policy.runner import Runner
 from isograd.tasks.policy.sums import Sums
@@ -31,16 +29,17 @@ class Evaluator:
 
     def scores(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
         """Per trained token. Collective."""
-        runner, source, sums = self._runner, self._source, Sums(("loss", "entropy"), self._runner.device)
+        runner, source = self._runner, self._source
+        sums = Sums(("loss", "entropy"), runner.layout, runner.device)
 
         def judge(batch: MicroBatch, logprobs: Tensor, entropies: Tensor) -> Tensor:
             sums.add(loss=-logprobs, entropy=entropies)
-            return torch.zeros(())
+            return logprobs.new_zeros(())
 
         tokens, skipped = 0, list[Skipped]()
         read = partial(_read_share, runner.reader, source, self._batch_size, rank(), world_size())
         for share in runner.loader.prefetch(read, range(0, len(source), self._batch_size)):
-            runner.score(dealt := deal(share, runner.planner), judge)
+            runner.score(dealt := runner.dealer.deal(share), judge)
             tokens += dealt.trained_tokens
             skipped += share.skipped
             between_batches()

@@ -1,38 +1,41 @@
 """The model as the policy task uses it: built without weights, spread over the ranks, filled, and run pass by pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
-from isograd.comm import rank, world_size
-from isograd.comm.agreeing import on_all_ranks
+from isograd.comm import world_size
 from isograd.config.schema import Config
-from isograd.data.chat.encoding import ChatEncoder, Row, Span
-from isograd.data.chat.shares import RolloutReader, Share
+from isograd.data.chat.batching import model_inputs, padded_length
+from isograd.data.chat.encoding import ChatEncoder, Row
+from isograd.data.chat.parts import part_inputs
+from isograd.data.chat.shares import RolloutReader
 from isograd.data.randomness import derive_key
-from isograd.errors import IsogradError
 from isograd.launch.process import Process
 from isograd.launch.watchdog import note_progress
 from isograd.models.assembly import assemble, fill_weights
 from isograd.models.blueprint import Saved
 from isograd.models.choosing import agree_on_blueprint
 from isograd.models.language_model import LanguageBlueprint
-from isograd.models.policy import Policy
-from isograd.parallel.plan import choose_mesh, parallelize
-from isograd.parallel.planner import Planner
+from isograd.models.plans import language_shape, plan_of
+from isograd.models.policy import Policy, Scores, always_backpropagate_through
+from isograd.models.stages import Stage
+from isograd.parallel.layout import build_layout
+from isograd.parallel.pipeline import run_passes, sum_tied_gradients
+from isograd.parallel.plan import parallelize
+from isograd.parallel.planner import Pass
+from isograd.parallel.tensor import settle_gradients
 from isograd.tasks.inputs import build_loader
-from isograd.tasks.policy.dealing import Dealt, deal
+from isograd.tasks.policy.dealing import Dealer, Dealt
 from isograd.tasks.policy.micro_batches import MicroBatch, micro_batch
 from isograd.tasks.precision import choose_autocast, seed_dropout
 
 Judge = Callable[[MicroBatch, Tensor, Tensor], Tensor]
-"""From a pass's log-probabilities and entropies to its share of the loss."""
-
-_TOKENS_PER_PASS = {"cpu": 512, "cuda": 8192}
-_TOLERANCE = 1e-3
+"""From a pass's log-probabilities and entropies to its share of the loss. Only the last stage calls it."""
 
 
 class Runner:
@@ -47,79 +50,122 @@ class Runner:
         self.blueprint = blueprint
         self.reader = build_reader(blueprint, config)
         self.loader = build_loader(config, device)
-        self.planner = _planner(blueprint, config, device)
+        self._filler = Row(np.full(2, self.reader.encoder.pad_id))  # it has nothing to train, and so no gradient
         self.assembly = assemble(blueprint, config)
-        self._policy = policy = Policy(self.assembly.model, config.loss.temperature)
-        self._parallel = parallelize(policy, policy.blocks, config, choose_mesh(config, device), device, example=None)
+        model = self.assembly.model
+        self.layout = layout = build_layout(config, device, language_shape(model))
+        self.dealer = Dealer(config, model.config.get_text_config(), layout, device)
+        self._stage = Stage(model, layout, bool(layout.contexts)) if layout.pp > 1 or layout.contexts else None
+        self._plan = plan_of(model.get_decoder(), layout)
+        self._policy = policy = Policy(model, self._stage, config.loss.temperature)
+        self.router_loss = policy.router_loss
+        is_plain = model.get_decoder() is model.base_model and not hasattr(model.config, "num_experts_per_tok")
+        self._parallel = parallelize(policy, self._plan, config, layout, device, self._example if is_plain else None)
+        for first in self._plan.blocks[:1]:
+            always_backpropagate_through(first)
         fill_weights(self.assembly, config, saved, device)
-        self._try_out()
 
-    def deal(self, share: Share) -> Dealt:
-        return deal(share, self.planner)
+    @property
+    def shared_weights(self) -> list[Tensor]:
+        """Those that both the first and the last stage hold."""
+        return (
+            list(self.assembly.model.get_input_embeddings().parameters())
+            if self._stage and self._stage.shares_embedding
+            else []
+        )
 
-    def backpropagate(self, dealt: Dealt, step: int, judge: Judge) -> None:
-        """Leave the sum over all ranks and passes on the parameters."""
-        passes = self._passes(dealt)
-        for number, rows in enumerate(passes, 1):
-            with self._parallel.accumulating(last=number == len(passes)):
-                self._forward(dealt, rows, step, judge).backward()
+    def backpropagate(self, dealt: Dealt, step: int, judge: Judge) -> Tensor | None:
+        """Leave the sum over all ranks and passes on the parameters. Return the router's loss, if it has one."""
+        router, total = self.router_loss, self._router_usage(dealt, step)
+
+        def loss_of(batch: MicroBatch, scores: Scores) -> Tensor:
+            loss = self._judged(judge, batch, scores)
+            if router and total is not None and scores.usage is not None:
+                return loss + (router.coefficient * router.share(scores.usage, total)).float()
+            return loss
+
+        self._run(dealt, step, loss_of)
         for parameter in self._policy.parameters():
             if parameter.requires_grad and parameter.grad is None:  # an optimiser would skip it, in some layouts
                 parameter.grad = torch.zeros_like(parameter)
+        settle_gradients(self._policy, self._plan.tensor_styles, self.layout)
+        sum_tied_gradients(self.shared_weights, self.layout)
+        return router.share(total, total) if router and total is not None else None
 
-    def score(self, dealt: Dealt, judge: Judge) -> None:
+    def score(self, dealt: Dealt, judge: Judge, own_head: bool = False, exact: bool = False) -> None:
+        """With dropout off, and if `exact` in float32."""
         with self._policy.evaluating():
-            for rows in self._passes(dealt):
-                self._forward(dealt, rows, 0, judge)
+            self._run(dealt, 0, partial(self._judged, judge), exact, own_head=own_head)
         self._parallel.release()
 
-    def _passes(self, dealt: Dealt) -> list[tuple[int, ...]]:
-        own = [one.rows for one in dealt.plan.passes[rank()]] or [()]  # an empty share still joins the reduction
-        return own + [()] * (self._parallel.passes_needed(len(own)) - len(own))
+    def _judged(self, judge: Judge, batch: MicroBatch, scores: Scores) -> Tensor:
+        if scores.logprobs is None or scores.entropies is None:
+            return torch.zeros((), device=self.device)
+        return judge(batch, scores.logprobs, scores.entropies)
 
-    def _forward(self, dealt: Dealt, rows: tuple[int, ...], step: int, judge: Judge) -> Tensor:
-        note_progress()
-        seed_dropout(derive_key(self._seed, "policy", step, *rows[:1]), self.device)
-        batch = micro_batch([dealt.rows[row] for row in rows], self.reader.encoder.pad_id, step, self.device)
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast):
-            logprobs, entropies = self._parallel.module(batch.inputs, batch.places, batch.targets)
-        return judge(batch, logprobs, entropies)
+    @torch.no_grad()
+    def _router_usage(self, dealt: Dealt, step: int) -> Tensor | None:
+        """That of the global batch, from forward passes of their own, under the same dropout."""
+        if self.router_loss is None:
+            return None
+        total = torch.zeros(2, self.router_loss.experts, dtype=torch.float64, device=self.device)
 
-    def _try_out(self) -> None:
-        """Any model may be named, so see that this one can keep the promise."""
-        ids = np.array(self.reader.encoder.vocabulary.encode("One, two, three, four, five.", {}))[:8]
-        spans = [Span(0, 1, np.zeros(len(ids) // 2), None, None, 0)]
+        def count(batch: MicroBatch, scores: Scores) -> Tensor:
+            if scores.usage is not None and self.layout.tensor_rank == 0:
+                total.add_(scores.usage)
+            return torch.zeros((), device=self.device)
 
-        def logprobs(ids: np.ndarray, own_head: bool) -> Tensor:
-            batch = micro_batch([Row(ids, spans)], 0, 0, self.device)
-            return self._parallel.module(batch.inputs, batch.places, batch.targets, own_head)[0]
-
-        with self._policy.evaluating():
-            ours, own, shorter = logprobs(ids, False), logprobs(ids, True), logprobs(ids[: spans[0].stop], False)
+        self._run(dealt, step, count, scored=False)
         self._parallel.release()
-        on_all_ranks(
-            partial(_require_close, ours, own, "This model changes its logits in a way that is not known here")
-        )
-        on_all_ranks(partial(_require_close, ours, shorter, "In this model, a token depends on the tokens after it"))
+        if world_size() > 1:
+            dist.all_reduce(total)
+        return total
+
+    def _run(
+        self,
+        dealt: Dealt,
+        step: int,
+        loss_of: Callable[[MicroBatch, Scores], Tensor],
+        exact: bool = False,
+        **options: bool,
+    ) -> None:
+        layout, own = self.layout, dealt.plan.passes[self.layout.data_rank]
+        count = self._parallel.passes_needed(max(len(own), layout.pp))  # an empty share still joins the reduction
+        passes = own + [Pass((), layout.data_rank, 1)] * (count - len(own))
+        rows = [[dealt.rows[row] for row in one.rows] or [self._filler] for one in passes]
+
+        def shapes(stage: int) -> list[tuple[int, ...]]:
+            sizes = [
+                (len(some), padded_length(some, one.size) // one.size) for some, one in zip(rows, passes, strict=True)
+            ]
+            return [self._stage.received_shape(stage, *size) if self._stage else size for size in sizes]
+
+        def forward(number: int, received: Tensor | None) -> tuple[Tensor | None, Tensor]:
+            note_progress()
+            one = passes[number]
+            # Tensor-parallel ranks need the same masks. Stages, and the parts of a row, need their own.
+            place = layout.stage * one.size + layout.data_rank - one.first
+            seed_dropout(derive_key(self._seed, "policy", step, *one.rows[:1]) + place, self.device)
+            batch = micro_batch(rows[number], self._inputs, layout.contexts.get(one.size), step, self.device)
+            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and not exact):
+                scores = self._parallel.module(
+                    batch.inputs, batch.places, batch.targets, batch.real, received, batch.group, **options
+                )
+            return scores.sent, loss_of(batch, scores)
+
+        run_passes(forward, shapes, self._parallel, layout, self.device)
+
+    def _inputs(self, rows: Sequence[Row], length: int, columns: slice) -> dict[str, Tensor]:
+        pad_id, images = self.reader.encoder.pad_id, getattr(self.blueprint.processor, "image_processor", None)
+        if self._stage is None:
+            return model_inputs(rows, length, pad_id)
+        return part_inputs(rows, length, columns, pad_id, getattr(images, "merge_size", 1))
+
+    def _example(self) -> Tensor:
+        batch = micro_batch([self._filler], self._inputs, None, 0, self.device)
+        return self._policy(batch.inputs, batch.places, batch.targets, batch.real).logprobs
 
 
 def build_reader(blueprint: LanguageBlueprint, config: Config) -> RolloutReader:
     encoder = ChatEncoder(blueprint.processor, config.data.template_args)
     return RolloutReader(encoder, blueprint.max_length, config.data.media)
-
-
-def _planner(blueprint: LanguageBlueprint, config: Config, device: torch.device) -> Planner:
-    text = blueprint.config.get_text_config()
-    # LongRoPE chooses its frequencies by the longest row in the batch.
-    alone = "longrope" in str(getattr(text, "rope_parameters", None))
-    return Planner(
-        world_size(),
-        config.train.micro_batch_tokens or _TOKENS_PER_PASS[device.type],
-        1 if alone else config.train.micro_batch_size,
-        attention_length=12 * text.hidden_size,
-    )
-
-
-def _require_close(first: Tensor, second: Tensor, reason: str) -> None:
-    if (difference := (first - second).abs().max().item()) > _TOLERANCE:
-        raise IsogradError(f"{reason}: log-probabilities differ by {difference:.1e}. It cannot be trained exactly.")

@@ -22,11 +22,12 @@ from isograd.models.blueprint import Saved
 from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
 from isograd.tasks.interface import StepReport, Task
 from isograd.tasks.plain_policy import plain_gradient
-from isograd.tasks.policy.dealing import Dealt, deal
+from isograd.tasks.policy.dealing import Dealt
 from isograd.tasks.policy.evaluation import SCORE_NAMES, Evaluator
 from isograd.tasks.policy.micro_batches import MicroBatch
 from isograd.tasks.policy.runner import Runner
 from isograd.tasks.policy.sums import Sums
+from isograd.tasks.policy.trial import try_out
 
 _METRICS = ("entropy", "tokens", "trained_tokens", "truncated", "imbalance", "reward")
 _RATIO_METRICS = ("ratio", "clipped_share", "staleness", "unmatched_share")
@@ -48,14 +49,17 @@ class PolicyTask(Task):
         self._order = Order.of(splits.train, config.train.batch_size, config.seed, config.data.shuffle_block)
         self.steps_per_epoch = self._order.steps_per_epoch
         fingerprint = agreed_fingerprint(splits.train, config)
-        self.extra_names = _METRICS + _RATIO_METRICS * self._uses_advantages
         self.score_names = SCORE_NAMES if splits.eval else ()
         log.info("%s training records. `isograd inspect` shows which of their tokens count.", f"{len(splits.train):,}")
         if not splits.eval:
             log.info(NO_EVALUATION)
 
-        self.runner = Runner(config, process, saved)
-        self.assembly = self.runner.assembly
+        self.runner = try_out(Runner(config, process, saved))
+        self.assembly, self.layout = self.runner.assembly, self.runner.layout
+        sizes = self.runner.dealer.planner.group_sizes
+        self._group_metrics = {size: f"context_groups/{size}" for size in sizes if config.parallelism.max_cp > 1}
+        self.extra_names = [*_METRICS, *_RATIO_METRICS * self._uses_advantages, *self._group_metrics.values()]
+        self.extra_names += ["router_loss"] * bool(self.runner.router_loss)
         if config.data.chat_template:  # the file may be edited between two attempts
             fingerprint += f", chat template {derive_key(self.runner.blueprint.processor.chat_template):x}"
         self.data_fingerprint = fingerprint
@@ -69,8 +73,8 @@ class PolicyTask(Task):
         return batch.skipped
 
     def accumulate_gradient(self, batch: Share, step: int) -> StepReport:
-        dealt = deal(batch, self.runner.planner)
-        sums = Sums(("loss", "entropy", "known", "ratio", "clipped", "age"), self.runner.device)
+        dealt = self.runner.dealer.deal(batch)
+        sums = Sums(("loss", "entropy", "known", "ratio", "clipped", "age"), self.layout, self.runner.device)
 
         def judge(batch: MicroBatch, logprobs: Tensor, entropies: Tensor) -> Tensor:
             terms, known = self._objective.terms(logprobs, batch.labels, batch.sequence_mean), batch.labels.known
@@ -80,8 +84,15 @@ class PolicyTask(Task):
             sums.add(ratio=terms.ratios * known, clipped=terms.clipped)
             return losses.sum()
 
-        self.runner.backpropagate(dealt, step, judge)
-        return self._report(sums.over_ranks(), dealt)
+        router_loss = self.runner.backpropagate(dealt, step, judge)
+        report = self._report(sums.over_ranks(), dealt)
+        if router_loss is None or self.runner.router_loss is None:
+            return report
+        loss = report.loss + self.runner.router_loss.coefficient * router_loss
+        return StepReport(loss, {**report.extras, "router_loss": router_loss})
+
+    def copies(self) -> Sequence[Tensor]:
+        return self.runner.shared_weights if self.layout.stage else ()
 
     def evaluate(self, between_batches: Callable[[], None] = lambda: None) -> dict[str, float]:
         return self._evaluator.scores(between_batches) if self.score_names else {}
@@ -98,6 +109,8 @@ class PolicyTask(Task):
             "truncated": dealt.truncated,
         }
         counts["imbalance"] = dealt.plan.imbalance
+        chosen = [self.runner.dealer.planner.group_size(length) for length in dealt.lengths]
+        counts |= {name: chosen.count(size) for size, name in self._group_metrics.items()}
         if dealt.rewards:
             counts["reward"] = statistics.fmean(dealt.rewards)
         extras: dict[str, Tensor | float] = {"entropy": sums["entropy"] / tokens, **counts}
