@@ -5,8 +5,6 @@ import gc
 import peft  # noqa: F401
 import sklearn.datasets  # noqa: F401
 
-import isograd.engine.training
-import isograd.engine.verification  # noqa: F401
 from tests.samples import compose
 
 compose()  # loads Hydra's plugins

@@ -1,5 +1,6 @@
 """Run a function on real gloo ranks, forked from a server that has already paid for the imports."""
 
+import contextlib
 import multiprocessing
 import pickle
 import tempfile
@@ -19,6 +20,13 @@ _context.set_forkserver_preload(["tests.preload"])
 
 def run_ranks(world_size, function, *args, timeout=240):
     """What `function(*args)` returns on each rank. One rank runs with no process group."""
+    with started_ranks(world_size, function, *args) as (_, results):
+        return results(timeout)
+
+
+@contextlib.contextmanager
+def started_ranks(world_size, function, *args):
+    """The processes, and a function that waits for their results."""
     with tempfile.TemporaryDirectory() as folder:
         pipes = [_context.Pipe(duplex=False) for _ in range(world_size)]
         processes = [
@@ -29,7 +37,7 @@ def run_ranks(world_size, function, *args, timeout=240):
             for process, (_, writer) in zip(processes, pipes, strict=True):
                 process.start()
                 writer.close()
-            return _collect([reader for reader, _ in pipes], time.monotonic() + timeout)
+            yield processes, lambda timeout=240: _collect([reader for reader, _ in pipes], time.monotonic() + timeout)
         finally:
             for process in processes:
                 process.kill()

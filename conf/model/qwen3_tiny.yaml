@@ -1,7 +1,7 @@
 # A chat model with random weights, small enough for a laptop's CPU.
 overrides:
   model_type: qwen3
-  vocab_size: 264
+  vocab_size: 263
   hidden_size: 64
   intermediate_size: 128
   num_hidden_layers: 2

@@ -3,7 +3,7 @@ overrides:
   model_type: qwen3_vl
   tie_word_embeddings: true
   text_config:
-    vocab_size: 264
+    vocab_size: 263
     hidden_size: 64
     intermediate_size: 128
     num_hidden_layers: 2

@@ -2,15 +2,19 @@
 
 import cv2
 import numpy as np
+import openai
 import pytest
 import torch
 import transformers as hf
 
+from isograd.data.chat import encode_rollouts
 from isograd.engine import training
 from isograd.tasks.policy.task import PolicyTask
 from tests.chats import chat_config, said, write_records
-from tests.ranks import this_process
+from tests.ranks import run_ranks, this_process
 from tests.samples import WORDS, losses, read_metrics
+from tests.sync.serving import serving
+from tests.tasks.in_ranks import train_configs
 
 pytestmark = pytest.mark.slow
 
@@ -80,3 +84,28 @@ def test_smolvlm_trains_on_images(tmp_path):
     assert [row["samples"] for row in read_metrics(tmp_path / "run")] == [3, 3, 3]
     assert curve[-1] < curve[0] / 2
     assert hf.AutoProcessor.from_pretrained(tmp_path / "run/export").image_processor.do_image_splitting is False
+
+
+def test_each_axis_gives_the_first_three_losses_of_one_process(tmp_path):
+    records = write_records(
+        tmp_path / "a.jsonl", [{"messages": said(f"Echo {w}", f"You said {w}. " * len(w))} for w in WORDS]
+    )
+    curves = {}
+    for ranks, layout in ((1, "tp=1"), (2, "pp=2"), (3, "tp=3"), (3, "cp=3")):
+        options = f"parallelism.{layout} train.batch_size=4 train.steps=3 run_dir={tmp_path}/{layout[:2]}{ranks}"
+        run_ranks(ranks, train_configs, [released(records, SMOL_LM, options)], timeout=900)
+        curves[layout] = losses(tmp_path / f"{layout[:2]}{ranks}")
+    print(curves, max(abs(a - b) for curve in curves.values() for a, b in zip(curve, curves["tp=1"], strict=True)))
+    assert all(curve == pytest.approx(curves["tp=1"], abs=1e-4) for curve in curves.values())
+
+
+def test_openais_client_gets_log_probabilities_that_align_fully():
+    tokenizer = hf.AutoTokenizer.from_pretrained(SMOL_LM)
+    with serving(SMOL_LM) as worker:
+        client, asked = openai.OpenAI(base_url=f"{worker.url}/v1", api_key="none"), said("Say hello in Japanese.")
+        reply = client.chat.completions.create(model="any", messages=asked, n=6, max_tokens=40, logprobs=True, seed=0)
+    for choice in reply.choices:
+        record = {"messages": [*asked, choice.message.model_dump()], "logprobs": {1: choice.logprobs.model_dump()}}
+        labels = encode_rollouts([record], tokenizer, max_length=200)["labels"]
+        aligned = labels["per_token_logprobs"][labels["logprob_mask"]].tolist()
+        assert aligned == pytest.approx([token.logprob for token in choice.logprobs.content])

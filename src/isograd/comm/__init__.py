@@ -1,7 +1,9 @@
 """Collectives for any training loop. All of them also work with no process group."""
 
+from isograd.comm.buckets import Bucket, coalesced, in_buckets
 from isograd.comm.gathering import GatherLayer, gather, gather_with_grad
 from isograd.comm.groups import barrier, consecutive_group, is_main, object_group, rank, world_size
+from isograd.comm.independent import IndependentGroup, open_rendezvous
 from isograd.comm.nodes import is_local_main, local_rank, local_size, node_group, share_authkey
 from isograd.comm.objects import gather_objects, gather_strings, gather_through_disk
 from isograd.comm.reducing import reduce_dict
@@ -10,8 +12,9 @@ from isograd.comm.shared_memory import share_on_node
 from isograd.comm.trees import broadcast_tree, copy_to_device
 
 __all__ = [
-    "GatherLayer", "barrier", "broadcast_tree", "consecutive_group", "copy_to_device", "free_cached_memory",
-    "free_port", "gather", "gather_objects", "gather_strings", "gather_through_disk", "gather_with_grad",
-    "is_local_main", "is_main", "local_rank", "local_size", "node_group", "object_group", "rank", "reduce_dict",
-    "share_authkey", "share_on_node", "world_size",
+    "Bucket", "GatherLayer", "IndependentGroup", "barrier", "broadcast_tree", "coalesced", "consecutive_group",
+    "copy_to_device", "free_cached_memory", "free_port", "gather", "gather_objects", "gather_strings",
+    "gather_through_disk", "gather_with_grad", "in_buckets", "is_local_main", "is_main", "local_rank", "local_size",
+    "node_group", "object_group", "open_rendezvous", "rank", "reduce_dict", "share_authkey", "share_on_node",
+    "world_size",
 ]  # fmt: skip

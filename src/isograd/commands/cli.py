@@ -13,6 +13,7 @@ from isograd.commands.evaluate import evaluate
 from isograd.commands.export import export
 from isograd.commands.inspect import inspect
 from isograd.commands.report import report
+from isograd.commands.serve import serve
 from isograd.commands.train import train
 from isograd.commands.verify import verify
 from isograd.errors import IsogradError, describe
@@ -27,6 +28,7 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], None]] = {
     "eval": evaluate,
     "export": export,
     "report": report,
+    "serve": serve,
     "doctor": doctor,
 }
 _USAGE = """\
@@ -38,6 +40,7 @@ usage: isograd COMMAND ...
   eval RUN           Evaluate a checkpoint or an export.
   export RUN         Write a checkpoint as a folder that transformers loads.
   report FOLDER      Rank the runs of a sweep, as a table, a CSV and an HTML page.
+  serve FOLDER       Answer chat requests, and take new weights from a trainer.
   doctor             Check a machine, or under srun an allocation.
 
 `isograd COMMAND --help` says more."""

@@ -137,6 +137,7 @@ def _with_absolute_paths(config: Config) -> Config:
         config,
         run_dir=config.run_dir and str(Path(config.run_dir).expanduser().absolute()),
         model=with_absolute(config.model, "path", "vision_path", "text_path"),
+        rollouts=with_absolute(config.rollouts, "replay"),
         checkpoint=with_absolute(config.checkpoint, "init_from"),
         data=dataclasses.replace(
             with_absolute(config.data, "path", "eval_path", "chat_template"),

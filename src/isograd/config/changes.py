@@ -14,7 +14,9 @@ _FREE = (
     "data.cache_dir", "data.max_bad_share", "data.media.root", "data.chat_template",
     "model.attention", "model.trust_remote_code", "train.micro_batch_tokens",
     "train.micro_batch_size", "train.activation_checkpointing", "train.compile", "train.max_skipped_steps",
-    "train.steps", "train.epochs",
+    "train.steps", "train.epochs", "sync.timeout_s", "sync.bucket_mb", "sync.backend",
+    "rollouts.workers", "rollouts.local_worker", "rollouts.local_worker_tp", "rollouts.model", "rollouts.concurrency",
+    "rollouts.retries", "rollouts.timeout_s",
 )  # fmt: skip
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from isograd.config.layouts import check_options
+from isograd.config.live import check_live
 from isograd.config.paths import is_hub_dataset, is_pattern
 from isograd.config.schema import (
     FILES_READER,
@@ -34,6 +35,7 @@ def check(config: Config) -> None:
     if config.train.steps is None and config.train.epochs is None:
         raise ConfigError("train.epochs", "train.steps and train.epochs are both null. Set one of them.")
     check_options(config)
+    check_live(config)
     _check_optimizer(config.optim)
     _check_allowed_changes(config.checkpoint.allow_changes)
     resumes = any(Path(config.run_dir).glob("checkpoints/step-*"))

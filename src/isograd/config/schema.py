@@ -230,6 +230,53 @@ class LossConfig:
 
 
 @dataclass(frozen=True)
+class RewardConfig:
+    _target_: str | None = _key(None, "Live: a function from a sampled record to its reward.", chat=True)
+    args: dict[str, Any] = _mapping("Live: its further keyword arguments.", chat=True)
+
+
+@dataclass(frozen=True)
+class RolloutsConfig:
+    workers: tuple[str, ...] = _key((), "Live: URLs to sample from. The data then holds prompts.", chat=True)
+    local_worker: bool = _key(
+        False, "Live: start an `isograd serve` beside rank 0, unless `workers` are given.", chat=True
+    )
+    local_worker_tp: int = _key(1, "Live: its tensor-parallel ranks.", at_least=1, chat=True)
+    reward: RewardConfig = RewardConfig()
+    group_size: int = _key(8, "Live: replies to each prompt. It divides `train.batch_size`.", at_least=2, chat=True)
+    max_tokens: int = _key(256, "Live: of a reply.", at_least=1, chat=True)
+    max_staleness: int | None = _key(
+        None, "Live: most updates between sampling and training. Null: `sync.every` - 1.", at_least=0, chat=True
+    )
+    model: str = _key("default", "Live: the model's name in requests.", chat=True)
+    request_args: dict[str, Any] = _mapping("Live: further fields of a request.", chat=True)
+    concurrency: int = _key(64, "Live: requests at a time.", at_least=1, at_most=4096, chat=True)
+    retries: int = _key(
+        6, "Live: of a failed request, after 0.5 s and then twice as long, up to 30.", at_least=0, chat=True
+    )
+    timeout_s: float = _key(600.0, "Live: for one request.", above=0, at_most=10**7, chat=True)
+    replay: str | None = _key(None, "Live: a run whose stored records are trained on, with no worker.", chat=True)
+
+    @property
+    def is_live(self) -> bool:
+        return bool(self.workers or self.local_worker or self.replay)
+
+    @property
+    def starts_worker(self) -> bool:
+        return self.local_worker and not self.workers
+
+
+@dataclass(frozen=True)
+class SyncConfig:
+    every: int | None = _key(
+        1, "Live: publish the weights after this many steps. Null or 0: never.", at_least=0, chat=True
+    )
+    timeout_s: float = _key(300.0, "Live: how long a worker may stall in a sync.", at_least=1, at_most=10**7, chat=True)
+    bucket_mb: float = _key(128.0, "Live: weights per request. A larger tensor goes alone.", at_least=0.001, chat=True)
+    backend: str | None = _key(None, "Live: null is NCCL between GPUs, else gloo.", choices=("nccl", "gloo"), chat=True)
+
+
+@dataclass(frozen=True)
 class OptimConfig:
     _target_: str = _key("torch.optim.AdamW", "The optimiser class. Set by `optim=`, or name your own.")
     args: dict[str, Any] = _mapping("Further keyword arguments of the optimiser.")
@@ -300,6 +347,8 @@ class Config:
     model: ModelConfig = ModelConfig()
     data: DataConfig = DataConfig()
     loss: LossConfig = LossConfig()
+    rollouts: RolloutsConfig = RolloutsConfig()
+    sync: SyncConfig = SyncConfig()
     optim: OptimConfig = OptimConfig()
     train: TrainConfig = TrainConfig()
     eval: EvalConfig = EvalConfig()

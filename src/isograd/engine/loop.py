@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.optim import Optimizer
 
-from isograd.comm import object_group, world_size
+from isograd.comm import gather_objects, object_group, world_size
 from isograd.config.schema import Config
 from isograd.engine.bad_samples import BadSamples
 from isograd.engine.checkpoints.manifest import Progress
@@ -67,17 +67,24 @@ class Loop:
         except Halt as halt:
             if progress is None:
                 raise
-            if not self.checkpoints.holds(progress.step):
-                self.checkpoints.save(progress)
-            self.checkpoints.writer.finish()
+            if number := max(gather_objects(requested())):  # the signal may be what has ended a worker
+                return self._stopped(number, progress)
+            self._save(progress)
             raise IsogradError(f"{halt} Step {progress.step} is saved.") from halt
         except _Interrupted as interruption:
             assert progress is not None
-            self.checkpoints.writer.finish()
-            name = signal.Signals(interruption.number).name
-            return Stopped(interruption.number, f"Stopped by {name} after step {progress.step}, which is saved.")
+            return self._stopped(interruption.number, progress)
         self.checkpoints.writer.finish()
         return None
+
+    def _stopped(self, number: int, progress: Progress) -> Stopped:
+        self._save(progress)
+        return Stopped(number, f"Stopped by {signal.Signals(number).name} after step {progress.step}, which is saved.")
+
+    def _save(self, progress: Progress) -> None:
+        if not self.checkpoints.holds(progress.step):
+            self.checkpoints.save(progress)
+        self.checkpoints.writer.finish()
 
     def _train(self, batch: Any, step: int, before: Progress | None, first: bool, started: float) -> Progress:
         samples = self.bad_samples.admit(step, self.task.skipped_in(batch))
@@ -146,8 +153,7 @@ class Loop:
         if failed:
             self.checkpoints.writer.finish()
         if stop:
-            if not self.checkpoints.holds(progress.step):
-                self.checkpoints.save(progress)
+            self._save(progress)
             raise _Interrupted(stop)
 
 

@@ -80,6 +80,7 @@ class _Run:
         build_optimizer = optimizer_factory(config.optim)
         checkpoint = self._own_checkpoint()
         task = build_task(config, self._process, checkpoint.saved if checkpoint else open_initial_model(config))
+        until_unlocked.callback(task.close)
         _require_known_metric(config.checkpoint.best, task)
         total_steps = config.train.steps or (config.train.epochs or 0) * task.steps_per_epoch
         trained = catalogue(task.named_parameters(), task.layout.stages)

@@ -61,6 +61,8 @@ def verify(config: Config, process: Process) -> None:
 
 def judge(config: Config, process: Process) -> Verdict:
     """Collective. Every rank gets the verdict of rank 0, which runs the plain side."""
+    if config.rollouts.is_live and not config.rollouts.replay:
+        raise IsogradError("Live sampling cannot be repeated. Train a step, then verify with rollouts.replay=RUN.")
     config = dataclasses.replace(
         config,
         model=dataclasses.replace(config.model, dropout=0.0),

@@ -33,9 +33,10 @@ class LanguageBlueprint(Blueprint):
     max_length: int
     attention: str | None
     trust_remote_code: bool
+    dtype: torch.dtype = torch.float32
 
     def build(self) -> Any:
-        options = {"dtype": torch.float32, "trust_remote_code": self.trust_remote_code}
+        options = {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
         try:
             config = copy.deepcopy(self.config)  # a model's attention is set in its own
             return auto_class_of(config).from_config(config, attn_implementation=self.attention, **options)

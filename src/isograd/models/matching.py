@@ -2,13 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
 from isograd.errors import IsogradError
 from isograd.models.fused_weights import Fusion
@@ -80,6 +80,13 @@ def find_fusions(model: nn.Module, contents: Mapping[str, Stored]) -> dict[str, 
                 fusion = fusions.setdefault(name, Fusion([[] for _ in rule.source_patterns], transposes))
                 fusion.sources[rule.source_patterns.index(pattern)].append(stored)
     return fusions
+
+
+def as_stored(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """As `save_pretrained` writes them, with a stack of experts taken apart. Other engines load that form."""
+    for name, tensor in tensors:
+        is_stack = isinstance(model, PreTrainedModel) and ".experts." in name
+        yield from revert_weight_conversion(model, {name: tensor}).items() if is_stack else [(name, tensor)]  # type: ignore[arg-type]
 
 
 def some_of(names: Iterable[str]) -> str:

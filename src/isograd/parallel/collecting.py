@@ -1,6 +1,6 @@
 """Put sharded tensors together again, one at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 import torch.distributed as dist
@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.tensor import DTensor
 
-from isograd.comm.groups import is_main, rank
+from isograd.comm.groups import rank
 from isograd.comm.objects import gather_objects
 
 
@@ -27,18 +27,27 @@ def catalogue(tensors: Mapping[str, Tensor], stages: ProcessGroup | None) -> dic
     return found
 
 
-def collect(tensors: Mapping[str, Tensor], stages: ProcessGroup | None) -> Iterator[tuple[str, Tensor]]:
-    """On rank 0, the tensors of all stages, whole. Collective: the other ranks get none, but must run it to its end."""
-    own_stage = 0 if stages is None else rank(stages)
-    sends = stages is not None and 0 in dist.get_process_group_ranks(stages)
+def collect(
+    tensors: Mapping[str, Tensor],
+    stages: ProcessGroup | None,
+    gather: Callable[[str], Tensor] | None = None,
+    receivers: int = 1,
+    device: torch.device | None = None,
+) -> Iterator[tuple[str, Tensor]]:
+    """On the first ranks, the tensors of all stages, whole. Collective: the others get none, but must run it through.
+
+    With `gather` and `device`, `tensors` only show the shapes and dtypes of what that gives.
+    """
+    own_stage, receives = 0 if stages is None else rank(stages), rank() < receivers
+    sends = stages is not None and dist.get_process_group_ranks(stages)[0] < receivers
     for name, (stage, like) in catalogue(tensors, stages).items():
         if stage == own_stage:
-            tensor = whole(tensors[name])
-            if is_main():
+            tensor = gather(name) if gather else whole(tensors[name])
+            if receives:
                 yield name, tensor
             elif sends:
                 dist.send(tensor.contiguous(), group=stages, group_dst=0)
-        elif is_main():
-            tensor = torch.empty_like(like, device=next(iter(tensors.values())).device)
+        elif receives:
+            tensor = torch.empty_like(like, device=device or next(iter(tensors.values())).device)
             dist.recv(tensor, group=stages, group_src=stage)
             yield name, tensor

@@ -79,5 +79,9 @@ class Task(ABC):
     def after_update(self) -> None:
         return None
 
+    def close(self) -> None:
+        """Local."""
+        return
+
     def preview(self) -> Preview | None:
         return None

@@ -9,7 +9,7 @@ import numpy as np
 
 from isograd.data.chat.alignment import Token, align
 from isograd.data.chat.media import Access
-from isograd.data.chat.records import Rollout, Turn
+from isograd.data.chat.records import Rollout, Turn, parse_record
 from isograd.data.chat.template import ChatTemplate
 from isograd.data.chat.vision import Expanded, Loaded, Vision
 from isograd.data.chat.vocabulary import Vocabulary, spelling
@@ -74,6 +74,10 @@ class _Draft(NamedTuple):
     def reply_ids(self) -> list[int]:
         return [token.id for token in self.reply if token.id is not None]
 
+    @property
+    def trained(self) -> list[Token]:
+        return self.reply[: -1 if self.turn.cut_short and len(self.reply) > 1 else None]
+
 
 class ChatEncoder:
     def __init__(self, processor: Any, template_options: Mapping[str, Any]) -> None:
@@ -104,8 +108,20 @@ class ChatEncoder:
         kept = [row for row in rows if row is not None]
         first = drafts[0].context[: limits.max_length]
         end = next((place for place, number in enumerate(first) if number in self._placeholders), None)
-        truncated = sum(row.trained for row in kept) < sum(len(draft.reply) for draft in drafts)
+        truncated = sum(row.trained for row in kept) < sum(len(draft.trained) for draft in drafts)
         return Encoded(kept, truncated, np.array(first[:end], np.int64))
+
+    def prompt(self, messages: Sequence[Any], tools: Any) -> list[int]:
+        """What a reply to the text `messages` is sampled after. Raises `BadSample`."""
+        rollout = parse_record({"messages": [*messages, {"role": "assistant"}], "tools": tools})
+        if rollout.media:
+            raise BadSample("it has an image or a video, and this worker takes only text")
+        escaped, tools = self._template.escaped(rollout)
+        return self.vocabulary.encode(self._template.prompt(escaped[:-1], tools), {})
+
+    def end_of_turn(self) -> int:
+        exchange = [{"role": role, "content": "a"} for role in ("user", "assistant")]
+        return self._drafts(parse_record({"messages": exchange}))[0].reply_ids[-1]
 
     def _drafts(self, rollout: Rollout) -> list[_Draft]:
         messages, tools = self._template.escaped(rollout)
@@ -146,7 +162,7 @@ def _row(
         advantage = turn.advantage
         if advantage is None and worth is not None and task_mean is not None:
             advantage = worth - task_mean
-        logprobs = np.array([token.logprob for token in draft.reply[: max_length - start]], np.float32)
+        logprobs = np.array([token.logprob for token in draft.trained[: max_length - start]], np.float32)
         created = UNKNOWN_STEP if turn.created is None else turn.created
         spans.append(Span(turn.index, start, logprobs, turn.score, advantage, created))
     by_token = {name: np.pad(values, (0, len(ids) - len(values))) for name, values in context.token_inputs.items()}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from isograd.data.chat.messages import MediaPart, parse_messages, plain_copy
 from isograd.data.sources import BadSample
 
-_MAPS = ("scores", "advantages", "created_at_step", "logprobs")
+_MAPS = ("scores", "advantages", "created_at_step", "logprobs", "finish_reasons")
 _LARGEST = 1e15
 _NOT_COMPUTED = -9999.0  # what OpenAI's API and vLLM give in place of a value
 _ROUNDING = 1e-3
@@ -32,6 +32,7 @@ class Turn:
     advantage: float | None
     created: int | None
     sampled: Sequence[SampledToken]
+    cut_short: bool  # so its end-of-turn token was never sampled
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ def parse_record(record: Any) -> Rollout:
     if not isinstance(record, Mapping):
         raise BadSample("it is no JSON object")
     messages, media = parse_messages(record.get("messages"))
-    scores, advantages, created, logprobs = (_by_turn(record, key) for key in _MAPS)
+    scores, advantages, created, logprobs, endings = (_by_turn(record, key) for key in _MAPS)
     step = _step(record.get("step"), "step")
     turns = {
         index: Turn(
@@ -69,6 +70,7 @@ def parse_record(record: Any) -> Rollout:
             _number(advantages.get(index), f"advantages[{index}]"),
             _step(created.get(index, step), f"created_at_step[{index}]"),
             _sampled(logprobs.get(index), f"logprobs[{index}]"),
+            endings.get(index) == "length",
         )
         for index, message in enumerate(messages)
         if message["role"] == "assistant"
@@ -77,6 +79,19 @@ def parse_record(record: Any) -> Rollout:
     task = "" if record.get("task_id") is None else str(plain_copy(record["task_id"]))
     reward = _number(record.get("reward"), "reward")
     return Rollout(messages, media, _tools(record), trained, reward, step, task, record.get("record_id"))
+
+
+def prompt_of(record: Any) -> dict[str, Any]:
+    """The record up to where a reply is due, without what it says of earlier replies. Raises `BadSample`."""
+    if not isinstance(record, Mapping) or not isinstance(messages := record.get("messages"), list | tuple):
+        raise BadSample('its "messages" is missing, or is no list of objects')
+    while messages and isinstance(messages[-1], Mapping) and messages[-1].get("role") == "assistant":
+        messages = messages[:-1]
+    if not messages:
+        raise BadSample("it has no message to reply to")
+    prompt = {key: value for key, value in record.items() if key not in (*_MAPS, "reward", "step")}
+    tools = parse_record(prompt | {"messages": [*messages, {"role": "assistant"}]}).tools
+    return prompt | {"messages": list(messages)} | ({"tools": tools} if tools else {})
 
 
 def task_means(records: Sequence[Any]) -> list[float | None]:

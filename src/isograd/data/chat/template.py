@@ -81,11 +81,14 @@ class ChatTemplate:
         messages = [as_text(m, self._markers if m["role"] == "assistant" else self._controls) for m in rollout.messages]
         return messages, as_text(rollout.tools, self._controls)
 
+    def prompt(self, history: Messages, tools: list[Any] | None) -> str:
+        return self._render(history, tools, prompts=True)
+
     def turn(self, messages: Messages, tools: list[Any] | None, index: int) -> Rendered:
         if index == 0:
             raise BadSample("it starts with an assistant message, which has no context")
         history, message = messages[:index], messages[index]
-        prompt = self._render(history, tools, prompts=True)
+        prompt = self.prompt(history, tools)
         whole = self._render([*history, message], tools, prompts=False)
         if whole.startswith(prompt):
             reply = whole[len(prompt) :]

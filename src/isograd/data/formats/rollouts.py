@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from isograd.data.chat.records import naming, parse_record
+from isograd.data.chat.records import naming, parse_record, prompt_of
 from isograd.data.formats.entries import Entry
 from isograd.data.formats.json_lines import parse_object
 from isograd.data.formats.text_files import read_lines
@@ -45,6 +45,9 @@ def rollout_entry(line: int, record: dict[str, Any], text: str | None = None) ->
     """`text` is the record as JSON."""
     try:
         with naming(record):
+            if _is_prompt(record):  # good for live sampling
+                prompt_of(record)
+                return Entry(line, [text or json.dumps(record, default=str)])
             rollout = parse_record(record)
     except BadSample as error:
         return Entry(line, problem=str(error))
@@ -53,6 +56,11 @@ def rollout_entry(line: int, record: dict[str, Any], text: str | None = None) ->
 
 def decode_record(text: str) -> dict[str, Any]:
     return _DECODER.decode(text)
+
+
+def _is_prompt(record: dict[str, Any]) -> bool:
+    messages = record.get("messages")
+    return isinstance(messages, list) and all(isinstance(m, dict) and m.get("role") != "assistant" for m in messages)
 
 
 def _id_in(broken: str) -> str:

@@ -46,7 +46,7 @@ class PolicyTask(Task):
         self._uses_advantages = loss.kind != "cross_entropy"
         splits = open_splits_on_node(config.data)
         self._source = cast(RolloutSource, splits.train)
-        self._order = Order.of(splits.train, config.train.batch_size, config.seed, config.data.shuffle_block)
+        self._order = self._new_order()
         self.steps_per_epoch = self._order.steps_per_epoch
         fingerprint = agreed_fingerprint(splits.train, config)
         self.score_names = SCORE_NAMES if splits.eval else ()
@@ -100,6 +100,10 @@ class PolicyTask(Task):
     def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
         rows = self.runner.reader.share(self._source, self._order.samples(1), self._uses_advantages).rows
         return plain_gradient(self._config.loss, rows, model)
+
+    def _new_order(self) -> Order:
+        config = self._config
+        return Order.of(self._source, config.train.batch_size, config.seed, config.data.shuffle_block)
 
     def _report(self, sums: dict[str, Tensor], dealt: Dealt) -> StepReport:
         tokens = dealt.trained_tokens

@@ -1,0 +1,46 @@
+"""A process group between separate jobs. It has its own rendezvous, and no default group knows of it."""
+
+import socket
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+def open_rendezvous(address: str, timeout_s: float, port: int = 0) -> dist.TCPStore:
+    """For rank 0. It listens on `address` alone, and its `port` is what the others are told."""
+    server = socket.create_server((address, port), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    port, timeout = server.getsockname()[1], timedelta(seconds=timeout_s)
+    return dist.TCPStore(address, port, None, True, timeout, False, master_listen_fd=server.detach())
+
+
+class IndependentGroup:
+    """`backend` is what torch's collectives take as `group`, with `group_src` and `group_dst` for ranks."""
+
+    def __init__(
+        self, rendezvous: dist.Store | tuple[str, int], name: str, rank: int, size: int, backend: str, timeout_s: float
+    ) -> None:
+        """`rendezvous` is rank 0's store, or its address and port. Collective over the new group."""
+        if backend not in ("gloo", "nccl") or not dist.is_backend_available(backend):
+            raise ValueError(f"The backend {backend!r} is not available.")
+        timeout = timedelta(seconds=timeout_s)
+        store = dist.TCPStore(*rendezvous, timeout=timeout) if isinstance(rendezvous, tuple) else rendezvous
+        self.device = torch.device("cpu") if backend == "gloo" else torch.device("cuda", torch.cuda.current_device())
+        for prefix in (name, f"{name}/", f"{self.device.type}/"):  # as SGLang's calls into torch leave them
+            store = dist.PrefixStore(prefix, store)
+        kind: Any = dist.ProcessGroupGloo if backend == "gloo" else dist.ProcessGroupNCCL
+        self.backend: Any = kind(store, rank, size, timeout)
+
+    def broadcast(self, tensors: list[Tensor]) -> None:
+        """From rank 0, each in a collective of its own. They must be contiguous, and on `device`."""
+        for work in [dist.broadcast(tensor, group=self.backend, group_src=0, async_op=True) for tensor in tensors]:
+            if work is not None:
+                work.wait()
+
+    def close(self) -> None:
+        """Local. A collective that is still waiting keeps the connections until it times out."""
+        backend, self.backend = self.backend, None
+        if backend is not None:
+            backend.abort()

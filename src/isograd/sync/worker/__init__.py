@@ -1,0 +1,1 @@
+"""`isograd serve`: a small inference worker that speaks SGLang's protocol for weights."""

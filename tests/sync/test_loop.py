@@ -1,0 +1,139 @@
+"""Sample, score, train and publish."""
+
+import http.server
+import json
+import os
+import signal
+import statistics
+import threading
+
+import psutil
+import pytest
+
+from isograd.engine import training
+from isograd.errors import IsogradError
+from isograd.sync import sampling
+from tests.end_to_end.commands import TRAIN, run
+from tests.ranks import run_ranks, this_process
+from tests.samples import exported_bytes, make_config, read_metrics
+from tests.sync.serving import serving
+from tests.tasks.in_ranks import assert_plain_gradients, train_configs
+
+
+def first_byte(record, kill=None):
+    if kill and record["step"] == 3:
+        os.kill(kill, signal.SIGKILL)
+    return record["logprobs"]["1"]["content"][0]["token_id"] / 263
+
+
+def loop_config(run_dir, *options):
+    small = ["train.batch_size=16", "rollouts.group_size=4", "rollouts.max_tokens=3", "train.steps=5"]
+    reward = f"rollouts.reward._target_={__name__}.first_byte"
+    return make_config("+experiment=grpo_loop", *small, reward, f"run_dir={run_dir}", *options)
+
+
+def column(run_dir, name):
+    return [row[name] for row in read_metrics(run_dir)]
+
+
+def test_a_run_stays_on_policy_resumes_with_fresh_weights_and_replays_exactly(chat_models, tmp_path):
+    with serving(chat_models / "qwen3", tp=2) as worker:
+        workers = f"rollouts.workers=['{worker.url}']"
+        training.train(loop_config(tmp_path / "live", workers, "train.steps=2"), this_process())
+        training.train(loop_config(tmp_path / "other", workers, "train.steps=1", "seed=1"), this_process())
+        training.train(loop_config(tmp_path / "live", workers), this_process())
+        assert worker.chat()["metadata"] == {"weight_version": "5"}
+    assert column(tmp_path / "live", "ratio") == pytest.approx([1] * 5, abs=1e-5)
+    assert column(tmp_path / "live", "staleness") == [0] * 5
+    assert max(column(tmp_path / "live", "unmatched_share")) < 0.1  # a sampled image token is not trained as one
+
+    records = [json.loads(line) for line in (tmp_path / "live/rollouts/step-00000004.jsonl").open()]
+    for record in records:
+        mean = statistics.fmean(other["reward"] for other in records if other["task_id"] == record["task_id"])
+        assert record["advantages"] == {"1": pytest.approx(record["reward"] - mean)}
+    replay = f"rollouts.replay={tmp_path}/live"
+    training.train(loop_config(tmp_path / "replayed", replay), this_process())
+    assert exported_bytes(tmp_path / "replayed") == exported_bytes(tmp_path / "live")
+    assert_plain_gradients(2, {"replay": loop_config(tmp_path / "verified", replay)})
+
+
+def test_sampling_runs_ahead_up_to_the_staleness(chat_models, tmp_path):
+    with serving(chat_models / "qwen3") as worker:
+        options = [f"rollouts.workers=['{worker.url}']", "sync.every=2", "rollouts.max_staleness=2", "train.steps=6"]
+        run_ranks(2, train_configs, [loop_config(tmp_path, *options, "parallelism.pp=2")])
+    assert column(tmp_path, "staleness") == [0, 1, 2, 1, 2, 1]
+
+
+def test_the_trainer_saves_before_it_stops_for_a_dead_worker(chat_models, tmp_path):
+    with serving(chat_models / "qwen3") as worker:
+        options = [
+            f"rollouts.workers=['{worker.url}']",
+            f"+rollouts.reward.args.kill={worker.pid}",
+            "rollouts.retries=1",
+        ]
+        with pytest.raises(IsogradError, match=rf"The worker at {worker.url} does not answer .* Step [23] is saved\."):
+            training.train(loop_config(tmp_path, *options), this_process())
+    assert len(list(tmp_path.glob("checkpoints/step-*"))) == 1
+
+
+@pytest.mark.parametrize(("statuses", "pauses"), [([503, 429, 200], [0.5, 1]), ([500] * 4, [0.5, 1, 2]), ([400], [])])
+def test_a_request_is_retried_with_backoff_a_bounded_number_of_times(tmp_path, statuses, pauses):
+    left, waited = list(statuses), []
+
+    class Flaky(http.server.BaseHTTPRequestHandler):
+        def do_POST(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            self.send_response(left.pop(0))
+            self.end_headers()
+            self.wfile.write(json.dumps({"choices": [{"message": {"content": text}} for text in "1234"]}).encode())
+
+    config = loop_config(tmp_path, "rollouts.retries=3", "rollouts.reward._target_=isograd.data.starts_with_answer")
+    with http.server.HTTPServer(("127.0.0.1", 0), Flaky) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        sampler = sampling.Sampler(config, [f"http://127.0.0.1:{server.server_port}/v1"], None)
+        sampler.abandoned.wait = waited.append
+        prompt = {"messages": [{"role": "user", "content": "1+1"}], "answer": 2}
+        if statuses[-1] == 200:
+            assert [record["reward"] for record in sampler.group(prompt, 0, 1, None)] == [0, 1, 0, 0]
+        else:
+            with pytest.raises(IsogradError, match=f"HTTP {statuses[-1]}"):
+                sampler.group(prompt, 0, 1, None)
+        server.shutdown()
+    assert (left, waited) == ([], pauses)
+
+
+def test_a_run_starts_and_stops_its_own_worker_on_a_users_prompts(tmp_path):
+    lines = [json.dumps({"messages": [{"role": "user", "content": word}], "answer": word}) for word in "abc"]
+    (tmp_path / "prompts.jsonl").write_text("\n".join([*lines, '{"messages": []}']))
+    options = ["data=files", "data.path=prompts.jsonl", "train.batch_size=128", "train.steps=2", "run_dir=run"]
+    status, output = run([*TRAIN, "+experiment=grpo_loop", *options], tmp_path)
+    assert status == 0, output
+    assert column(tmp_path / "run", "samples") == [96, 96]
+    folder = (tmp_path / "run/logs/worker.log").read_text().split()[1]
+    assert not any(folder in (process.info["cmdline"] or ()) for process in psutil.process_iter(["cmdline"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("syncs", [True, False])
+def test_reward_rises_from_chance_only_if_the_worker_gets_the_weights(tmp_path, syncs):
+    status, output = run([*TRAIN, "+experiment=grpo_loop", f"sync.every={int(syncs)}", "run_dir=run"], tmp_path)
+    assert status == 0, output
+    rewards = column(tmp_path / "run", "reward")
+    print(first := statistics.fmean(rewards[:10]), last := statistics.fmean(rewards[-10:]))
+    assert first <= 0.25
+    assert last >= 0.8 if syncs else last <= 0.05
+
+
+@pytest.mark.parametrize(
+    ("option", "message"),
+    [
+        ("train.batch_size=18", "group_size must divide"),
+        ("rollouts.workers=[node1]", "must list URLs"),
+        ("rollouts.reward._target_=no.such", "cannot be imported"),
+        ("loss.kind=cross_entropy", "ignores rewards"),
+        ("rollouts.local_worker=false", "is for live sampling"),
+    ],
+)
+def test_a_loop_that_cannot_work_is_refused(tmp_path, option, message):
+    with pytest.raises(IsogradError, match=message):
+        training.train(loop_config(tmp_path, option), this_process())
