@@ -43,6 +43,8 @@ bench: venv
 	$(BIN)/python benchmarks/embedding_step.py
 	$(BIN)/python benchmarks/embedding_quality.py
 	$(BIN)/python benchmarks/sft_step.py
+	$(BIN)/python benchmarks/context_planning.py
+	$(BIN)/python benchmarks/weight_sync.py
 	$(BIN)/python benchmarks/checkpoints.py
 	$(BIN)/python benchmarks/resume_time.py
 	$(BIN)/python benchmarks/kills.py

@@ -37,6 +37,9 @@ def summed(async_op):
     )
     for tensor, *parts in zip(tensors, assorted(0), assorted(1), strict=True):
         assert torch.equal(tensor.to_dense(), (parts[0] + parts[1]).to_dense())
+    tensors, sends = assorted(dist.get_rank())[:-1], dist.get_rank() == 0
+    comm.coalesced(tensors, lambda flat: dist.broadcast(flat, 0, async_op=async_op), 600, reads=sends, writes=not sends)
+    assert all(map(torch.equal, tensors, assorted(0)))
     comm.coalesced([torch.zeros(10) for _ in range(100)], lambda flat: sizes.append(flat.numel()), 1000)
     return sizes[-4:]
 

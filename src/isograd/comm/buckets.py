@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-DEFAULT_LIMIT = 2**25
+_CPU_LIMIT, _GPU_LIMIT = 2**21, 2**25  # the first stays in the cache between packing and sending
 
 
 @dataclass
@@ -18,34 +18,36 @@ class Bucket:
     tensors: list[Tensor] = field(default_factory=list)
     nbytes: int = 0
 
+    @torch.no_grad()
     def pack(self, buffer: Tensor | None = None) -> Tensor:
         """A flat copy, at the start of the bytes `buffer` if one is given."""
         out = None if buffer is None else buffer[: self.nbytes].view(self.tensors[0].dtype)
-        return torch.cat([tensor.detach().reshape(-1) for tensor in self.tensors], out=out)
-
-    def views(self, flat: Tensor) -> list[Tensor]:
-        parts = flat.split([tensor.numel() for tensor in self.tensors])
-        return [part.view(tensor.shape) for part, tensor in zip(parts, self.tensors, strict=True)]
+        return torch.cat([tensor.flatten() for tensor in self.tensors], out=out)
 
     @torch.no_grad()
     def unpack(self, flat: Tensor) -> None:
-        for tensor, view in zip(self.tensors, self.views(flat), strict=True):
-            tensor.copy_(view)
+        """Copy a packed bucket back into the tensors."""
+        sizes = [tensor.numel() for tensor in self.tensors]
+        if all(tensor.is_contiguous() for tensor in self.tensors):  # then in one call
+            torch.split_with_sizes_copy(flat, sizes, out=[tensor.flatten() for tensor in self.tensors])
+            return
+        for tensor, part in zip(self.tensors, flat.split(sizes), strict=True):
+            tensor.copy_(part.view(tensor.shape))
 
 
 def in_buckets(
     tensors: Iterable[Tensor | tuple[Any, Tensor]],
-    limit: int = DEFAULT_LIMIT,
+    limit: int | None = None,
     *,
     split: bool = True,
-    key: Callable[[Tensor], Hashable] = lambda tensor: None,
+    key: Callable[[Tensor], Hashable] | None = None,
 ) -> Iterator[Bucket]:
     """Group tensors, or pairs of a name and a tensor, by dtype, device and `key`, up to `limit` bytes.
 
     Lazy: one bucket of each kind is open at a time. A larger tensor is cut into views, or without `split` goes alone.
     The buckets depend on shapes and dtypes only, so ranks with like tensors get like buckets.
     """
-    if limit < 1:
+    if limit is not None and limit < 1:
         raise ValueError(f"limit is {limit}. Give a number of bytes.")
     filling: dict[Hashable, Bucket] = {}
     for number, item in enumerate(tensors):
@@ -53,15 +55,20 @@ def in_buckets(
         if whole.layout != torch.strided:
             yield Bucket([name], [whole])
             continue
-        kind = whole.dtype, whole.device, key(whole)
-        for tensor in _pieces(whole.detach(), limit) if split and whole.nbytes > limit else (whole,):
-            if kind in filling and filling[kind].nbytes + tensor.nbytes > limit:
-                yield filling.pop(kind)
-            bucket = filling.get(kind) or filling.setdefault(kind, Bucket())
+        kind, most = (
+            (whole.dtype, whole.device, key and key(whole)),
+            limit or (_CPU_LIMIT if whole.is_cpu else _GPU_LIMIT),
+        )
+        for tensor in _pieces(whole.detach(), most) if split and whole.nbytes > most else (whole,):
+            size, bucket = tensor.nbytes, filling.get(kind)
+            if bucket is None or bucket.nbytes + size > most:
+                if bucket is not None:
+                    yield bucket
+                bucket = filling[kind] = Bucket()
             bucket.names.append(name)
             bucket.tensors.append(tensor)
-            bucket.nbytes += tensor.nbytes
-            if bucket.nbytes >= limit:
+            bucket.nbytes += size
+            if bucket.nbytes >= most:
                 yield filling.pop(kind)
     yield from filling.values()
 
@@ -72,19 +79,28 @@ class Buffers:
     def __init__(self) -> None:
         self._held: dict[torch.device, list[Tensor]] = {}
 
-    def pack(self, bucket: Bucket) -> Tensor:
+    def take(self, bucket: Bucket) -> Tensor:
+        """Bytes enough for it."""
         device = bucket.tensors[0].device
         held = self._held.setdefault(device, [torch.empty(0, dtype=torch.uint8, device=device)] * 2)
         held.reverse()
         if len(held[0]) < bucket.nbytes:
             held[0] = torch.empty(bucket.nbytes, dtype=torch.uint8, device=device)
-        return bucket.pack(held[0])
+        return held[0][: bucket.nbytes]
 
 
-def coalesced(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any], limit: int = DEFAULT_LIMIT) -> None:
+def coalesced(
+    tensors: Iterable[Tensor],
+    collective: Callable[[Tensor], Any],
+    limit: int | None = None,
+    *,
+    reads: bool = True,
+    writes: bool = True,
+) -> None:
     """Run an in-place `collective` on each packed bucket, and copy the results back. A sparse tensor is given as it is.
 
-    If `collective` returns a handle, as under `async_op=True`, the next bucket is packed while it runs.
+    If `collective` returns a handle, as under `async_op=True`, the next bucket is packed while it runs. A rank on
+    which it only `reads` or only `writes`, as in a broadcast, can spare a copy.
     """
     buffers = Buffers()
     in_flight: tuple[Any, Bucket | None, Tensor] | None = None
@@ -92,7 +108,7 @@ def coalesced(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any], li
     def finish(work: Any, packed: Bucket | None, flat: Tensor) -> None:
         if hasattr(work, "wait"):
             work.wait()
-        if packed:
+        if packed and writes:
             packed.unpack(flat)
 
     for bucket in in_buckets(tensors, limit):
@@ -104,7 +120,8 @@ def coalesced(tensors: Iterable[Tensor], collective: Callable[[Tensor], Any], li
         elif len(bucket.tensors) == 1 and first.is_contiguous():
             packed, flat = None, first.view(-1)
         else:
-            packed, flat = bucket, buffers.pack(bucket)
+            room = buffers.take(bucket)
+            packed, flat = bucket, bucket.pack(room) if reads else room.view(first.dtype)
         earlier, in_flight = in_flight, (collective(flat), packed, flat)
         if earlier:
             finish(*earlier)

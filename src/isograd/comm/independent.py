@@ -26,16 +26,24 @@ class IndependentGroup:
         if backend not in ("gloo", "nccl") or not dist.is_backend_available(backend):
             raise ValueError(f"The backend {backend!r} is not available.")
         timeout = timedelta(seconds=timeout_s)
-        store = dist.TCPStore(*rendezvous, timeout=timeout) if isinstance(rendezvous, tuple) else rendezvous
+        store = dist.TCPStore(*rendezvous, size, timeout=timeout) if isinstance(rendezvous, tuple) else rendezvous
         self.device = torch.device("cpu") if backend == "gloo" else torch.device("cuda", torch.cuda.current_device())
         for prefix in (name, f"{name}/", f"{self.device.type}/"):  # as SGLang's calls into torch leave them
             store = dist.PrefixStore(prefix, store)
         kind: Any = dist.ProcessGroupGloo if backend == "gloo" else dist.ProcessGroupNCCL
         self.backend: Any = kind(store, rank, size, timeout)
 
-    def broadcast(self, tensors: list[Tensor]) -> None:
-        """From rank 0, each in a collective of its own. They must be contiguous, and on `device`."""
-        for work in [dist.broadcast(tensor, group=self.backend, group_src=0, async_op=True) for tensor in tensors]:
+    def broadcast(self, tensors: list[Tensor], directly: bool = False) -> None:
+        """From rank 0, each in a collective of its own. They must be contiguous, and on `device`.
+
+        `directly`, which all ranks must agree on, spares a pair of ranks gloo's handshake before each tensor.
+        """
+        if directly and self.backend.size() == 2 and self.device.type == "cpu":
+            move, peer = (self.backend.recv, 0) if self.backend.rank() else (self.backend.send, 1)
+            pending = [move([tensor], peer, tag) for tag, tensor in enumerate(tensors)]
+        else:
+            pending = [dist.broadcast(tensor, group=self.backend, group_src=0, async_op=True) for tensor in tensors]
+        for work in pending:
             if work is not None:
                 work.wait()
 

@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from isograd.comm import free_port, gather_objects, is_main, rank
+from isograd.comm import free_port, is_main, rank
 from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.comm.buckets import Bucket, Buffers, in_buckets
 from isograd.comm.independent import IndependentGroup, open_rendezvous
@@ -34,7 +34,7 @@ class Publisher:
         urls: Sequence[str],
         *,
         timeout_s: float = 300.0,
-        bucket_bytes: int = 2**27,
+        bucket_bytes: int = 2**28,
         backend: str | None = None,
         api_key: str | None = None,
     ) -> None:
@@ -93,14 +93,14 @@ class Publisher:
         tensors = outgoing.stream()
         sent, failure = 0, None
         try:
-            sent = self._send(tensors if ours else as_stored(model, tensors), version)
+            sent = self._send(tensors if ours else as_stored(model, tensors), version, ours)
         except (WorkerError, RuntimeError) as error:
             failure = error
         for _ in tensors:  # the other ranks are still gathering
             pass
-        on_all_ranks(partial(_raise_if, failure))
+        sent = sum(on_all_ranks(partial(_unless, failure, sent)))
         on_main(self._end)
-        return sum(gather_objects(sent))
+        return sent
 
     def _connect(self, facts: list[Facts], relays: int, backend: str) -> None:
         """With `relays`, each of that many ranks has a group of its own, with one rank of each worker."""
@@ -149,7 +149,7 @@ class Publisher:
         self._workers.tell("/end_weight_update", {}, tolerated=(404,))
         self._workers.tell("/continue_generation", {})
 
-    def _send(self, tensors: Iterator[tuple[str, Tensor]], version: str) -> int:
+    def _send(self, tensors: Iterator[tuple[str, Tensor]], version: str, ours: bool) -> int:
         """Each bucket is gathered and packed while the one before it travels."""
         sent, in_flight = 0, list[Future[None]]()
         for bucket in in_buckets(tensors, self._bucket_bytes, split=False, key=_is_small):
@@ -157,10 +157,10 @@ class Publisher:
             payload = self._payload(bucket, self._group.device)
             results_of(in_flight, self._workers.timeout_s + 1)
             body = _described(dict(zip(bucket.names, bucket.tensors, strict=True)))
-            body |= {"group_name": self._name, "weight_version": version}
+            body |= {"group_name": self._name, "weight_version": version} | ({"directly": True} if ours else {})
             body["load_format"] = "flattened_bucket" if _is_small(bucket.tensors[0]) else None
             in_flight = self._workers.ask("/update_weights_from_distributed", body) if is_main() else []
-            in_flight.append(started(partial(self._group.broadcast, payload)))
+            in_flight.append(started(partial(self._group.broadcast, payload, ours)))
             sent += sum(tensor.nbytes for tensor in payload)
             note_progress()
         results_of(in_flight, self._workers.timeout_s + 1)
@@ -168,7 +168,7 @@ class Publisher:
 
     def _payload(self, bucket: Bucket, device: torch.device) -> list[Tensor]:
         if _is_small(bucket.tensors[0]):
-            return [self._buffers.pack(bucket).view(torch.uint8).to(device)]
+            return [bucket.pack(self._buffers.take(bucket)).view(torch.uint8).to(device)]
         return [tensor.to(device).contiguous() for tensor in bucket.tensors]
 
     def _foreign_worker_is_up(self) -> bool:
@@ -192,8 +192,9 @@ def _described(tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {"names": list(tensors), "dtypes": dtypes, "shapes": [list(tensor.shape) for tensor in tensors.values()]}
 
 
-def _raise_if(failure: Exception | None) -> None:
+def _unless(failure: Exception | None, sent: int) -> int:
     if isinstance(failure, RuntimeError):
         raise WorkerError(f"The connection to a worker has failed: {one_line(failure)[:300]}")
     if failure:
         raise failure
+    return sent

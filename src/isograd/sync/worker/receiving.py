@@ -159,7 +159,7 @@ class Receiver:
                 for t, like in zip(own, likes, strict=True)
             ]
         with _worded("The update was cut off"):
-            group.broadcast(rooms)
+            group.broadcast(rooms, request.directly)
             if group.device.type == "cuda":
                 torch.accelerator.synchronize()
         self.bytes_received += sum(room.nbytes for room in rooms)

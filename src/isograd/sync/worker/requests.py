@@ -35,6 +35,7 @@ class Update(Begin):
     names: list[str] = Field(min_length=1)
     weight_version: str | None = None
     load_format: Literal["flattened_bucket"] | None = None
+    directly: bool = False  # ours
 
 
 class FromDisk(BaseModel):

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import socket
 import threading
 from functools import partial
@@ -53,6 +54,7 @@ def serve(own: ServeConfig, config: Config, process: Process) -> None:
         threading.Thread(target=partial(server.run, sockets), daemon=True).start()
         host = f"[{own.host}]" if ":" in own.host else own.host
         print(f"Serving {own.folder} at http://{host}:{sockets[0].getsockname()[1]}", flush=True)
+    gc.freeze()  # or a collection would walk the model and its tokenizer in the middle of a sync
     engine.run()
 
 

@@ -1,0 +1,109 @@
+"""Context groups that are planned each step, beside the fixed group that the longest sample needs.
+
+First whole steps on two ranks, in turn. Then a simulation of the plan alone, by the planner's own cost model, at sizes
+that one machine cannot run. Exits non-zero if a target is missed.
+"""
+
+import argparse
+import dataclasses
+import json
+import random
+import socket
+import statistics
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+
+import torch
+import yaml
+
+from isograd import comm
+from isograd.commands.composing import conf_folder
+from isograd.config import schema
+from isograd.launch.joining import join, leave
+from isograd.launch.local import run_local_ranks
+from isograd.launch.process import Process
+from isograd.parallel.planner import Planner
+from isograd.tasks.policy.task import PolicyTask
+
+SAMPLES, TOKENS_PER_RANK = 80, 512
+MIN_SPEEDUP, MOST_OVER_BOUND, MOST_PLANNING_S = 1.3, 1.1, 0.05
+WIDER = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8, "head_dim": 64}
+
+
+def time_steps(config: schema.Config, rounds: int, process: Process, store: socket.socket) -> dict[str, list[float]]:
+    process = join(process, config.cluster, store)
+    layouts = {"fixed cp=2": {"cp": 2}, "planned": {"max_cp": 2}}
+    sides = {}
+    for name, sizes in layouts.items():
+        parallelism = schema.ParallelismConfig(max_tokens_per_rank=TOKENS_PER_RANK, **sizes)
+        task = PolicyTask(dataclasses.replace(config, parallelism=parallelism), process)
+        sides[name] = task, torch.optim.AdamW(task.model.parameters(), fused=True)
+    times: dict[str, list[float]] = {name: [] for name in sides}
+    for step in range(1, rounds + 2):  # the first warms up
+        for name, (task, optimizer) in sides.items():
+            (batch,) = task.batches(range(step, step + 1))  # which loader workers would have ready
+            comm.barrier()
+            started = time.perf_counter()
+            task.accumulate_gradient(batch, step)
+            task.clip_gradient(1.0).item()
+            optimizer.step()
+            optimizer.zero_grad()
+            comm.barrier()
+            times[name] += [time.perf_counter() - started] * (step > 1)
+    leave()
+    return times
+
+
+def measure(file: Path, shape: dict[str, int], rounds: int) -> float:
+    tiny = yaml.safe_load((conf_folder() / "model/qwen3_tiny.yaml").read_text())["overrides"]
+    config = schema.Config(
+        model=schema.ModelConfig(overrides=tiny | shape),
+        data=schema.DataConfig(kind="chat", path=str(file), workers=0),
+        loss=schema.LossConfig("cross_entropy"),
+        train=schema.TrainConfig(SAMPLES),
+    )
+    times = run_local_ranks(partial(time_steps, config, rounds), 2)
+    for name, values in times.items():
+        print(f"  {name:11} {statistics.median(values):6.3f} s  ({min(values):.3f} to {max(values):.3f})")
+    fixed, planned = map(statistics.median, times.values())
+    print(f"Width {(tiny | shape)['hidden_size']}: planning is {fixed / planned:.2f}x as fast.")
+    return fixed / planned
+
+
+def simulate(ranks: int) -> bool:
+    planner = Planner(ranks, 8192, attention_length=12 * 4096, group_sizes=(1, 2, 4, 8, 16), max_tokens_per_rank=8192)
+    excesses, times = [], []
+    for seed in range(21):
+        dice = random.Random(seed)
+        lengths = [dice.randint(8193, 131_072) if dice.random() < 0.1 else dice.randint(64, 4096) for _ in range(4096)]
+        started = time.perf_counter()
+        plan = planner.plan(lengths)
+        times.append(time.perf_counter() - started)
+        costliest = max(planner.cost(length) / planner.group_size(length) for length in lengths)
+        excesses.append(max(plan.costs) / max(sum(map(planner.cost, lengths)) / ranks, costliest))
+    median = statistics.median(times)
+    print(
+        f"Simulated, {ranks} ranks: busiest at most {max(excesses):.3f}x the bound; planned in {median * 1e3:.1f} ms."
+    )
+    return max(excesses) <= MOST_OVER_BOUND and median < MOST_PLANNING_S
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=7)
+    args, dice = parser.parse_args(), random.Random(0)
+    lengths = [dice.randint(600, 990) if number % 10 == 0 else dice.randint(20, 200) for number in range(SAMPLES)]
+    turns = [
+        [{"role": "user", "content": "a" * (n // 2)}, {"role": "assistant", "content": "b" * (n // 2)}] for n in lengths
+    ]
+    with tempfile.TemporaryDirectory() as folder:
+        (file := Path(folder, "chats.jsonl")).write_text("\n".join(json.dumps({"messages": own}) for own in turns))
+        speedups = [measure(file, shape, args.rounds) for shape in ({}, WIDER)]
+    return 0 if all([speedups[0] >= MIN_SPEEDUP, simulate(64), simulate(1024)]) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
