@@ -55,7 +55,7 @@ def test_options_and_wider_axes_keep_the_plain_gradient(config_of, rollouts):
     )
     cases = [
         ("qwen3", "parallelism.cp=4 loss.kind=gspo loss.average=sequence"),  # more ranks than key heads
-        ("qwen3", "pp max_cp loss.kind=gspo train.activation_checkpointing=true"),
+        ("qwen3", "pp max_cp model.lora.rank=2 loss.kind=gspo train.activation_checkpointing=true"),
         ("qwen3", "pp train.batch_size=1"),
         ("qwen3", "tp parallelism.strategy=hsdp parallelism.shard_size=2 loss.kind=grpo"),
         ("qwen3_moe", "tp parallelism.ep=4 fsdp train.activation_checkpointing=true"),
@@ -89,6 +89,7 @@ def test_clip_and_bert_split_their_tensors(table, text_pairs, encoders):
     options = ["parallelism.tp=2", "train.micro_batch_size=3"]
     cases = itertools.product(kinds, ("ddp", "fsdp"))
     configs = {case: make_config(*kinds[case[0]], *options, f"parallelism.strategy={case[1]}") for case in cases}
+    configs["siglip"] = make_config(*kinds["clip"], *options, "model.arch.family=siglip", "loss=sigmoid")
     assert_plain_gradients(4, configs)
 
 
@@ -181,6 +182,12 @@ def test_a_row_that_fits_no_group_is_named_and_the_run_saved(config_of, tmp_path
     assert "rollouts.jsonl, line " in message
     assert " or parallelism.max_cp=4. Step " in message
     assert len(list(tmp_path.glob("checkpoints/step-*"))) == 1
+
+
+@pytest.mark.parametrize("layout", ["cp max_cp", "tp model.lora.rank=2"])
+def test_what_does_not_compose_is_refused(config_of, layout):
+    with pytest.raises(IsogradError, match=r"Set one to 1|does not compose"):
+        config_of("qwen3", layout)
 
 
 @pytest.mark.parametrize("axis", ["pp", "cp", "ep", "max_cp"])
