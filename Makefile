@@ -37,14 +37,4 @@ docs: venv
 
 bench: venv
 	$(BIN)/pip install -r requirements.txt -e '.[bench]'
-	$(BIN)/python benchmarks/softmax_loss.py
-	$(BIN)/python benchmarks/shared_data.py
-	$(BIN)/python benchmarks/large_index.py
-	$(BIN)/python benchmarks/embedding_step.py
-	$(BIN)/python benchmarks/embedding_quality.py
-	$(BIN)/python benchmarks/sft_step.py
-	$(BIN)/python benchmarks/context_planning.py
-	$(BIN)/python benchmarks/weight_sync.py
-	$(BIN)/python benchmarks/checkpoints.py
-	$(BIN)/python benchmarks/resume_time.py
-	$(BIN)/python benchmarks/kills.py
+	$(BIN)/python benchmarks/run_all.py $(ONLY)

@@ -6,7 +6,6 @@ millisecond from outside. Saves hold the weights and AdamW's state. Exits non-ze
 
 import multiprocessing
 import re
-import statistics
 import sys
 import tempfile
 import time
@@ -15,6 +14,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from results import measured, target
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoConfig, AutoModelForCausalLM, LlamaForCausalLM
 
@@ -121,18 +121,15 @@ def measure(stream: bool) -> bool:
         for process in ranks:
             process.join()
 
-    print(f"\n{'stream' if stream else 'slices'}: logits differ from from_pretrained's by {difference:g}")
-    met = difference == 0
+    way = "stream" if stream else "slices"
+    met = target(f"{way}: difference from from_pretrained's logits", difference, at_most=0)
     for (rank, shard, largest), start, peak in zip(sizes, before, peaks, strict=True):
-        limit = shard + 2 * largest
-        print(f"  rank {rank}: +{(peak - start) / 1e6:.0f} MB; shard {shard / 1e6:.0f} MB, limit {limit / 1e6:.0f} MB")
-        met &= peak - start <= limit
-    if times:
-        for name, values in times.items():
-            print(f"  {name}: {statistics.median(values):.2f} s ({min(values):.2f} to {max(values):.2f})")
-        share = statistics.median(times["background save"]) / statistics.median(times["blocking save"])
-        print(f"  A background save stalls {share:.3f} of a blocking one; the target is {MAX_STALL_SHARE:.3f} at most.")
-        met &= share <= MAX_STALL_SHARE
+        met &= target(
+            f"{way}: further MB on rank {rank}", (peak - start) / 1e6, at_most=round((shard + 2 * largest) / 1e6)
+        )
+    if medians := {name: measured(name, values) for name, values in (times or {}).items()}:
+        share = medians["background save"] / medians["blocking save"]
+        met &= target("A background save's stall over a blocking one's", share, at_most=MAX_STALL_SHARE)
     return met
 
 

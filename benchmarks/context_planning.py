@@ -9,7 +9,6 @@ import dataclasses
 import json
 import random
 import socket
-import statistics
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from pathlib import Path
 
 import torch
 import yaml
+from results import measured, target
 
 from isograd import comm
 from isograd.commands.composing import conf_folder
@@ -66,10 +66,7 @@ def measure(file: Path, shape: dict[str, int], rounds: int) -> float:
         train=schema.TrainConfig(SAMPLES),
     )
     times = run_local_ranks(partial(time_steps, config, rounds), 2)
-    for name, values in times.items():
-        print(f"  {name:11} {statistics.median(values):6.3f} s  ({min(values):.3f} to {max(values):.3f})")
-    fixed, planned = map(statistics.median, times.values())
-    print(f"Width {(tiny | shape)['hidden_size']}: planning is {fixed / planned:.2f}x as fast.")
+    fixed, planned = (measured(f"Width {(tiny | shape)['hidden_size']}, {name}", own) for name, own in times.items())
     return fixed / planned
 
 
@@ -84,11 +81,9 @@ def simulate(ranks: int) -> bool:
         times.append(time.perf_counter() - started)
         costliest = max(planner.cost(length) / planner.group_size(length) for length in lengths)
         excesses.append(max(plan.costs) / max(sum(map(planner.cost, lengths)) / ranks, costliest))
-    median = statistics.median(times)
-    print(
-        f"Simulated, {ranks} ranks: busiest at most {max(excesses):.3f}x the bound; planned in {median * 1e3:.1f} ms."
-    )
-    return max(excesses) <= MOST_OVER_BOUND and median < MOST_PLANNING_S
+    median = measured(f"Simulated, {ranks} ranks: planning", times)
+    balanced = target(f"Simulated, {ranks} ranks: the busiest over the bound", max(excesses), at_most=MOST_OVER_BOUND)
+    return target(f"Simulated, {ranks} ranks: seconds", median, at_most=MOST_PLANNING_S) and balanced
 
 
 def main() -> int:
@@ -102,7 +97,9 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
         (file := Path(folder, "chats.jsonl")).write_text("\n".join(json.dumps({"messages": own}) for own in turns))
         speedups = [measure(file, shape, args.rounds) for shape in ({}, WIDER)]
-    return 0 if all([speedups[0] >= MIN_SPEEDUP, simulate(64), simulate(1024)]) else 1
+    measured("Width 512: speed over the fixed group's", speedups[1:], "x")
+    fast = target("Width 64: speed over the fixed group's", speedups[0], at_least=MIN_SPEEDUP)
+    return 0 if all([fast, simulate(64), simulate(1024)]) else 1
 
 
 if __name__ == "__main__":

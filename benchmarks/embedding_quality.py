@@ -11,6 +11,7 @@ from pathlib import Path
 
 import datasets
 import yaml
+from results import ISOGRAD, measured, target
 from sentence_transformers import SentenceTransformer, SentenceTransformerTrainer, SentenceTransformerTrainingArguments
 from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 from torch.utils.data import BatchSampler
@@ -57,7 +58,7 @@ def train_peer(config: Config, source: TextPairSource, folder: str) -> SentenceT
 
 def main() -> int:
     with tempfile.TemporaryDirectory() as folder:
-        command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=embed_wordnet"]
+        command = [ISOGRAD, "train", "+experiment=embed_wordnet"]
         started = time.perf_counter()
         subprocess.run([*command, f"run_dir={folder}/run"], check=True)
         minutes = (time.perf_counter() - started) / 60
@@ -66,12 +67,15 @@ def main() -> int:
         base, ours = (
             recall_at_1(SentenceTransformer(path), held_out) for path in (config.model.path, f"{folder}/run/export")
         )
-        print(f"Recall at 1: base {base:.4f}; isograd {ours:.4f}, in {minutes:.1f} minutes.", flush=True)
-        started = time.perf_counter()
         peer = train_peer(config, train, f"{folder}/peer")
-        peer_minutes = (time.perf_counter() - started) / 60
-    print(f"sentence-transformers {(theirs := recall_at_1(peer, held_out)):.4f}, in {peer_minutes:.1f} minutes.")
-    return 0 if ours > base and ours >= theirs - MAX_SHORTFALL and minutes <= MAX_MINUTES else 1
+    for name, recall in (
+        ("base", base),
+        ("isograd", ours),
+        ("sentence-transformers", theirs := recall_at_1(peer, held_out)),
+    ):
+        measured(f"Recall at 1, {name}", [recall], "")
+    met = [target("Shortfall", theirs - ours, at_most=MAX_SHORTFALL), target("Minutes", minutes, at_most=MAX_MINUTES)]
+    return 0 if ours > base and all(met) else 1
 
 
 if __name__ == "__main__":

@@ -4,12 +4,11 @@ Both sides go from strings to gradients, in fp32 with dropout off, and alternate
 """
 
 import argparse
-import statistics
 import sys
 import time
-from importlib import metadata
 
 import torch
+from results import measured, target
 from sentence_transformers import SentenceTransformer
 from sentence_transformers.sentence_transformer.losses import CachedMultipleNegativesRankingLoss
 
@@ -21,7 +20,6 @@ from isograd.tasks.contrastive.task import ContrastiveTask
 
 MODEL = "sentence-transformers/all-MiniLM-L6-v2"
 PAIRS, MICRO_BATCH = 512, 32
-MIN_SPEEDUP = 2.0
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
 
@@ -67,15 +65,13 @@ def main() -> int:
         comparisons.append(compare_gradients(*gradients))
         loss_error = max(loss_error, abs(losses[0] - losses[1]))
 
-    print(f"{DEVICE.type}, {torch.get_num_threads()} threads, peer {metadata.version('sentence-transformers')}")
-    for name, values in times.items():
-        print(f"{name:22} {statistics.median(values):6.2f} s  ({min(values):.2f} to {max(values):.2f})")
-    speedup = statistics.median(times["sentence-transformers"]) / statistics.median(times["isograd"])
-    gradient_error = max(comparison.entry_error for comparison in comparisons)
-    print(
-        f"{speedup:.2f}x as fast. Losses differ by {loss_error:.1e}, gradients by {gradient_error:.1e} of the largest."
-    )
-    return 0 if speedup >= MIN_SPEEDUP and loss_error < 1e-5 and all(c.same for c in comparisons) else 1
+    own, peers = (measured(name, values) for name, values in times.items())
+    met = [
+        target("Speed over the peer's", peers / own, at_least=2),
+        target("Difference in the loss", loss_error, at_most=1e-5),
+        target("Difference in the gradients", max(one.entry_error for one in comparisons), at_most=1e-5),
+    ]
+    return 0 if all(met) and all(one.same for one in comparisons) else 1
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import argparse
 import json
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -16,14 +17,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 import psutil
+from results import ISOGRAD, measured, target
 
+MEASURED = re.compile("^time/|_per_s$|_mb$")
 MOMENTS = ("save", "step", "start-up", "step", "save")
 VICTIMS = ("all", "launcher", "rank")
 STEPS_PER_KILL = 12  # at most; with half as many on average, the run outlasts the kills
 
 
 def start(run_dir: Path, steps: int) -> psutil.Popen:
-    command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=clip_digits", "model.dropout=0.1"]
+    command = [ISOGRAD, "train", "+experiment=clip_digits", "model.dropout=0.1"]
     command += ["cluster.nproc=2", "cluster.device=cpu", "parallelism=fsdp", "data.workers=1", "checkpoint.every=3"]
     with run_dir.with_suffix(".log").open("w") as log:
         command += [f"train.steps={steps}", "eval.every=10", f"run_dir={run_dir}"]
@@ -32,7 +35,7 @@ def start(run_dir: Path, steps: int) -> psutil.Popen:
 
 def rows(run_dir: Path) -> list[dict[str, float]]:
     lines = (run_dir / "metrics.jsonl").read_text().splitlines()
-    return [{name: value for name, value in json.loads(line).items() if name != "samples_per_s"} for line in lines]
+    return [{name: value for name, value in json.loads(line).items() if not MEASURED.search(name)} for line in lines]
 
 
 def steps_done(run_dir: Path) -> int:
@@ -104,9 +107,9 @@ def main() -> int:
                 sys.exit(run_dir.with_suffix(".log").read_text())
         weights = {(run_dir / "export/model.safetensors").read_bytes() for run_dir in (killed, unbroken)}
         checks = {"weights": len(weights) == 1, "metrics": rows(killed) == rows(unbroken)}
-    print(f"{args.kills} kills in {steps} steps; {cut_short} left a save unfinished.")
-    print(*(f"The {name} {'are bit-identical' if same else 'DIFFER'}." for name, same in checks.items()))
-    return 0 if all(checks.values()) else 1
+    measured(f"Saves cut short by {args.kills} kills in {steps} steps", [cut_short], "")
+    met = [target(f"The {name} differ", float(not same), at_most=0) for name, same in checks.items()]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ Each is indexed once first. The time is from the command to step 1; the memory i
 counts mapped pages too) after 100 steps. Exits non-zero if a target is missed.
 """
 
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import PIL.Image
 import psutil
+from results import ISOGRAD, measured, target
 
 SMALL, LARGE, HUGE = 10**3, 10**6, 10**7
 ROUNDS, STEPS, IMAGES = 3, 100, 1000
@@ -27,7 +27,7 @@ def write_table(file: Path, rows: int) -> None:
 
 def measure(table: Path, steps: int) -> tuple[float, int]:
     with tempfile.TemporaryDirectory() as folder:
-        command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=clip", "model=clip_tiny"]
+        command = [ISOGRAD, "train", "+experiment=clip", "model=clip_tiny"]
         command += [
             f"data.path={table}",
             f"data.cache_dir={table.parent}/cache",
@@ -60,20 +60,20 @@ def main() -> int:
         tables = {rows: Path(folder, f"{rows}.csv") for rows in (SMALL, LARGE, HUGE)}
         for rows, table in tables.items():
             write_table(table, rows)
-            print(f"{rows:10,} rows: the first start takes {measure(table, 1)[0]:.1f} s", flush=True)
+            measured(f"{rows:,} rows, the first start", [measure(table, 1)[0]])
         rounds = [
             {rows: measure(table, 1 if rows == SMALL else STEPS) for rows, table in tables.items()}
             for _ in range(ROUNDS)
         ]
-    seconds, memory = ({rows: statistics.median(each[rows][n] for each in rounds) for rows in tables} for n in (0, 1))
-    for rows in tables:
-        print(
-            f"{rows:10,} rows: a cached start takes {seconds[rows]:.1f} s"
-            + f"; {memory[rows] / 1e6:.0f} MB" * (rows > SMALL)
-        )
-    extra, ratio = seconds[HUGE] - seconds[SMALL], memory[HUGE] / memory[LARGE]
-    print(f"Ten million rows take {extra:.1f} s more than a thousand, and {ratio:.3f}x the memory of a million.")
-    return 0 if extra < MAX_EXTRA_S and ratio <= MAX_MEMORY_RATIO else 1
+    seconds = {rows: measured(f"{rows:,} rows, a cached start", [each[rows][0] for each in rounds]) for rows in tables}
+    large, huge = (
+        measured(f"{rows:,} rows, memory", [each[rows][1] / 1e6 for each in rounds], "MB") for rows in (LARGE, HUGE)
+    )
+    met = [
+        target("Seconds over a thousand rows'", seconds[HUGE] - seconds[SMALL], at_most=MAX_EXTRA_S),
+        target("Memory over a million rows'", huge / large, at_most=MAX_MEMORY_RATIO),
+    ]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

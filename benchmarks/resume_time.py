@@ -7,12 +7,13 @@ the whole command, which trains one more step. Exits non-zero if the long one is
 import dataclasses
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+from results import ISOGRAD, measured, target
 
 from isograd.engine.checkpoints.manifest import read_manifest
 
@@ -20,7 +21,7 @@ SHORT, LONG, ROUNDS = 10, 10**7, 3
 
 
 def train_to(run_dir: Path, steps: int) -> float:
-    command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=clip_digits"]
+    command = [ISOGRAD, "train", "+experiment=clip_digits"]
     started = time.perf_counter()
     subprocess.run([*command, f"run_dir={run_dir}", f"train.steps={steps}"], check=True, stdout=subprocess.DEVNULL)
     return time.perf_counter() - started
@@ -43,9 +44,8 @@ def main() -> int:
         train_to(short := Path(folder, "short"), SHORT)
         lengthen(long := Path(shutil.copytree(short, Path(folder, "long"))))
         rounds = [(train_to(short, SHORT + n), train_to(long, LONG + n)) for n in range(1, ROUNDS + 1)]
-    early, late = map(statistics.median, zip(*rounds, strict=True))
-    print(f"At step {SHORT}: {early:.1f} s. At step {LONG:,}: {late:.1f} s.")
-    return 0 if late <= 1.25 * early else 1
+    early, late = map(measured, (f"At step {SHORT}", f"At step {LONG:,}"), zip(*rounds, strict=True))
+    return 0 if target("Late over early", late / early, at_most=1.25) else 1
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import psutil
+from results import ISOGRAD, measured, target
 
 from isograd.data import PairSource, Splits
 
@@ -46,7 +47,7 @@ def read(config: object, size: int) -> Splits:
 
 def summed_pss(size: int) -> int:
     with tempfile.TemporaryDirectory() as folder:
-        command = [str(Path(sys.executable).with_name("isograd")), "train", "+experiment=clip", "model=clip_tiny"]
+        command = [ISOGRAD, "train", "+experiment=clip", "model=clip_tiny"]
         command += ["data._target_=shared_data.read", f"+data.args.size={size}", f"data.workers={WORKERS}"]
         command += [f"cluster.nproc={RANKS}", "cluster.device=cpu", "train.batch_size=16", "train.steps=1000000"]
         job = psutil.Popen([*command, f"run_dir={folder}"], cwd=Path(__file__).parent, stdout=subprocess.DEVNULL)
@@ -66,11 +67,10 @@ def summed_pss(size: int) -> int:
 
 def main() -> int:
     rounds = [(summed_pss(10**5), summed_pss(DATA_BYTES)) for _ in range(ROUNDS)]
-    for tiny, full in rounds:
-        print(f"tiny dataset {tiny / 1e9:.3f} GB, 1 GB dataset {full / 1e9:.3f} GB")
+    for name, sizes in zip(("A tiny dataset", "A 1 GB dataset"), zip(*rounds, strict=True), strict=True):
+        measured(name, [size / 1e9 for size in sizes], "GB")
     extra = statistics.median(full - tiny for tiny, full in rounds)
-    print(f"The 1 GB dataset costs {extra / 1e9:.3f} GB (median); the target is {MAX_EXTRA_BYTES / 1e9} GB at most.")
-    return 0 if extra <= MAX_EXTRA_BYTES else 1
+    return 0 if target("Further GB", extra / 1e9, at_most=MAX_EXTRA_BYTES / 1e9) else 1
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ import argparse
 import multiprocessing
 import platform
 import re
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -16,14 +15,11 @@ from pathlib import Path
 
 import torch
 from open_clip.loss import ClipLoss
+from results import measured, target
 from torch import Tensor
 from torch.nn.functional import normalize
 
 from isograd.losses import softmax_contrastive
-
-MIN_SPEEDUP = 2.0
-MAX_OVER_PRODUCTS = 1.10  # meets the speed target too, on a machine whose products allow no more
-MAX_EXTRA_MB = 400
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LOSSES = {"isograd": softmax_contrastive, "open_clip": ClipLoss()}
@@ -102,20 +98,15 @@ def main() -> int:
     runs["4 products"] = bare_products(inputs[0].detach(), inputs[1].detach())
     rounds = [{name: seconds(run) for name, run in runs.items()} for _ in range(args.rounds)]
 
-    median = {}
-    for name in runs:
-        times = [each[name] for each in rounds]
-        median[name] = statistics.median(times)
-        held = f"{memory[name]:7,.0f} MB extra" if name in memory else ""
-        print(f"{name:11} {median[name]:7.3f} s  ({min(times):.3f} to {max(times):.3f})  {held}")
-    speedup, overhead = median["open_clip"] / median["isograd"], median["isograd"] / median["4 products"]
-    print(f"{speedup:.2f}x as fast as open_clip; the products allow {median['open_clip'] / median['4 products']:.2f}x")
-    print(f"{overhead:.2f}x the time of the products; loss and gradients differ from open_clip's by {error:.1e}")
-    met = (
-        (speedup >= MIN_SPEEDUP or overhead <= MAX_OVER_PRODUCTS) and memory["isograd"] < MAX_EXTRA_MB and error < 1e-4
-    )
-    print("Targets met." if met else "A target is missed.")
-    return 0 if met else 1
+    ours, theirs, products = (measured(name, [each[name] for each in rounds]) for name in runs)
+    measured("open_clip's extra memory", [memory["open_clip"]], "MB")
+    measured("Speed over open_clip's", [theirs / ours], "x")
+    met = [
+        target("Time over the products'", ours / products, at_most=1.08),
+        target("Extra memory, MB", memory["isograd"], at_most=400),
+        target("Difference from open_clip's loss and gradients", error, at_most=1e-4),
+    ]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ Then many small tensors in buckets, and one by one. The sides alternate. Exits n
 
 import argparse
 import multiprocessing
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from results import measured, target
 from transformers import AutoModelForCausalLM
 
 from isograd import comm
@@ -52,9 +52,7 @@ class Link:
                 side()
                 self.meet()
                 times.setdefault(name, []).extend([time.perf_counter() - started] * (number > 0))
-        for name, values in times.items() if self.rank == 0 else ():
-            print(f"{name:25} {statistics.median(values):7.4f} s  ({min(values):.4f} to {max(values):.4f})")
-        return [statistics.median(values) for values in times.values()]
+        return [measured(name, values) for name, values in times.items() if self.rank == 0]
 
 
 def receive(port: int, numbers: int, rounds: int) -> None:
@@ -100,8 +98,11 @@ def main() -> int:
                 _, publish, flat, coalesced, singly = measure(worker.stdout.readline().split()[-1], folder, args.rounds)
             finally:
                 worker.terminate()
-    print(f"A sync takes {publish / flat:.2f}x one broadcast. Buckets are {singly / coalesced:.1f}x as fast.")
-    return 0 if publish <= MOST_OVER_BROADCAST * flat and singly >= MIN_BUCKET_SPEEDUP * coalesced else 1
+    met = [
+        target("A sync's time over one broadcast's", publish / flat, at_most=MOST_OVER_BROADCAST),
+        target("The buckets' speed over single tensors'", singly / coalesced, at_least=MIN_BUCKET_SPEEDUP),
+    ]
+    return 0 if all(met) else 1
 
 
 if __name__ == "__main__":

@@ -127,5 +127,13 @@ def read_metrics(run_dir):
     return [json.loads(line) for line in Path(run_dir, "metrics.jsonl").read_text().splitlines()]
 
 
+def without_measurements(row):
+    return {
+        name: value
+        for name, value in row.items()
+        if not name.startswith("time/") and not name.endswith(("_per_s", "_mb"))
+    }
+
+
 def read_result(run_dir):
     return json.loads(Path(run_dir, "result.json").read_text())

@@ -17,7 +17,7 @@ from isograd.launch import signals
 from isograd.tasks.contrastive.encoders import Encoders
 from tests.interrupting import in_each_step, train_until
 from tests.ranks import run_ranks, this_process
-from tests.samples import exported_bytes, losses, make_config, read_metrics, read_result, train
+from tests.samples import exported_bytes, losses, make_config, read_metrics, read_result, train, without_measurements
 
 STORED = Path(__file__).parents[1] / "stored"
 AUGMENTED = "train.steps=8 data.min_crop_area=0.5 data.flip=true"  # three steps are an epoch
@@ -40,7 +40,7 @@ class Counting(torch.optim.SGD):
 
 
 def curve(run_dir):
-    return [{name: value for name, value in row.items() if name != "samples_per_s"} for row in read_metrics(run_dir)]
+    return [without_measurements(row) for row in read_metrics(run_dir)]
 
 
 def steps_in_event_files(run_dir, tag):

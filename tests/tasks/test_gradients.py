@@ -32,7 +32,7 @@ def assert_all_same(world_size, table, cases, device="cpu"):
 def test_every_layout_and_micro_batch_gives_the_plain_gradient(table, world_size, layout):
     sizes = [*itertools.product([13], [1, 2, 3, 4, 6, "null"]), (3, 1), (3, "null")]
     cases = [f"{layout} train.batch_size={batch} train.micro_batch_size={micro}" for batch, micro in sizes]
-    assert_all_same(world_size, table, cases)
+    assert_all_same(world_size, table, [*cases, f"{layout} train.micro_batch_size=1 train.kept_micro_batches=3"])
 
 
 @pytest.mark.parametrize("layout", ["parallelism=ddp", "parallelism=fsdp"])
@@ -41,6 +41,9 @@ def test_options_keep_the_plain_gradient(table, saved_clip, layout):
         "train.activation_checkpointing=true",
         "parallelism.reshard_after_forward=false",
         "loss.symmetric=false",
+        "train.kept_micro_batches=2",
+        "train.kept_micro_batches=9 train.activation_checkpointing=true",
+        "train.micro_batch_size=auto",
         "loss.scale=100",
         "data.max_length=5",
         "data.augment=false data.workers=2",
@@ -115,10 +118,11 @@ def test_with_dropout_the_gradient_is_autograds_through_the_same_masks(table):
 
 def test_what_fits_is_not_replayed(table):
     def shapes(micro):
-        passes = passes_of(build_task(table, f"train.micro_batch_size={micro}"))["image"]
+        passes = passes_of(build_task(table, *f"train.micro_batch_size={micro}".split()))["image"]
         return [(graph, shape[0]) for graph, shape, _ in passes]
 
     assert shapes(13) == [(True, 13)]
+    assert shapes("5 train.kept_micro_batches=2") == [(False, 3), (True, 5), (True, 5), (True, 3)]
     assert shapes(5) == [(False, 3), (False, 5), (True, 5), (True, 3), (True, 5)]
 
 

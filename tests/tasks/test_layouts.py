@@ -12,7 +12,7 @@ from isograd.tasks.choosing import build_task
 from tests.chats import chat_config
 from tests.encoders import text_overrides
 from tests.ranks import run_ranks, this_process
-from tests.samples import losses, make_config, read_metrics, table_overrides
+from tests.samples import losses, make_config, read_metrics, table_overrides, without_measurements
 from tests.tasks.in_ranks import assert_plain_gradients, train_configs
 
 AXES = {
@@ -66,6 +66,7 @@ def test_options_and_wider_axes_keep_the_plain_gradient(config_of, rollouts):
         ("qwen3_vl", "pp fsdp model.freeze=[vision]"),
     ]
     configs = {case: config_of(*case) for case in cases}
+    configs["auto"] = chat_config(rollouts, "train.micro_batch_size=auto train.memory_gb=0.01 parallelism.pp=2")
     configs["five layers"] = chat_config(rollouts, f"{deep} parallelism.pp=4")
     configs["window"] = chat_config(rollouts, f"{window} +model.overrides.max_window_layers=1 parallelism.cp=2")
     assert_plain_gradients(4, configs)
@@ -97,7 +98,7 @@ def test_a_clip_run_with_split_tensors_follows_the_plain_one(table, tmp_path):
     options = [*table_overrides(table), f"data.eval_path={table}", "train.steps=3", "optim=sgd"]
     training.train(make_config(*options, f"run_dir={tmp_path}/plain"), this_process())
     run_ranks(2, train_configs, [make_config(*options, "parallelism.tp=2", f"run_dir={tmp_path}/split")])
-    plain, split = (read_metrics(tmp_path / name)[-1] | {"samples_per_s": 0} for name in ("plain", "split"))
+    plain, split = (without_measurements(read_metrics(tmp_path / name)[-1]) for name in ("plain", "split"))
     assert split == pytest.approx(plain, abs=1e-4)
 
 

@@ -16,7 +16,9 @@ from isograd.engine.run_folder import RunFolder
 from isograd.engine.runs import read_config
 from isograd.errors import IsogradError
 
-_OUR_READERS = [f"isograd.data.read_{name}" for name in ("files", "digits", "fashion_mnist", "wordnet")]
+_OUR_READERS = [
+    f"isograd.data.read_{name}" for name in ("files", "digits", "fashion_mnist", "wordnet", "drifting_squares")
+]
 
 
 def evaluate(arguments: Sequence[str]) -> None:

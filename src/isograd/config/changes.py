@@ -16,7 +16,7 @@ _FREE = (
     "train.micro_batch_size", "train.activation_checkpointing", "train.compile", "train.max_skipped_steps",
     "train.steps", "train.epochs", "sync.timeout_s", "sync.bucket_mb", "sync.backend",
     "rollouts.workers", "rollouts.local_worker", "rollouts.local_worker_tp", "rollouts.model", "rollouts.concurrency",
-    "rollouts.retries", "rollouts.timeout_s",
+    "rollouts.retries", "rollouts.timeout_s", "train.memory_gb", "train.kept_micro_batches", "train.trace_steps",
 )  # fmt: skip
 
 

@@ -34,6 +34,12 @@ def check(config: Config) -> None:
     _check_task(config)
     if config.train.steps is None and config.train.epochs is None:
         raise ConfigError("train.epochs", "train.steps and train.epochs are both null. Set one of them.")
+    if config.train.micro_batch_size != "auto" and config.train.memory_gb is not None:
+        raise ConfigError("train.memory_gb", "train.memory_gb has no effect without train.micro_batch_size=auto.")
+    if config.train.micro_batch_size == "auto" and config.train.micro_batch_tokens is not None:
+        raise ConfigError(
+            "train.micro_batch_tokens", "train.micro_batch_size=auto finds train.micro_batch_tokens. Leave it out."
+        )
     check_options(config)
     check_live(config)
     _check_optimizer(config.optim)
@@ -64,6 +70,10 @@ def caption_limit(data: DataConfig, model_limit: int) -> int:
 def _check_value(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
     if value == "" and not bounds.get("may_be_empty"):
         raise ConfigError(key, f"{key} is empty. Give it a value.")
+    if "word" in bounds and isinstance(value, str):
+        if value != bounds["word"]:
+            raise ConfigError(key, f"{key}={value} must be a whole number, or {bounds['word']}.")
+        return
     if "choices" in bounds and not set(value if isinstance(value, tuple) else [value]) <= set(bounds["choices"]):
         raise ConfigError(key, f"{key}={value} is unknown. Use one of {', '.join(bounds['choices'])}.")
     if "length" in bounds and len(value) != bounds["length"]:

@@ -7,8 +7,8 @@ from typing import Any
 
 
 def _key(default: Any, doc: str, **bounds: Any) -> Any:
-    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below`, `length`
-    and `may_be_empty`.
+    """A setting. `bounds` are `choices`, `at_least`, `above`, `at_most`, `below`, `length`,
+    `may_be_empty`, and the one `word` that may stand for a number.
 
     `slurm` marks one that has a meaning only under `cluster=slurm`, and `chat` one that has a meaning only with
     `data.kind=chat` (True), or only without (False).
@@ -294,7 +294,12 @@ class OptimConfig:
 @dataclass(frozen=True)
 class TrainConfig:
     batch_size: int = _key(256, "Pairs or records per step, over all ranks.", at_least=1)
-    micro_batch_size: int | None = _key(None, "Most rows per forward pass. Null: a rank's share.", at_least=1)
+    micro_batch_size: int | str | None = _key(
+        None,
+        "Most rows per forward pass. Null: a rank's share. `auto`: the most that fit `memory_gb`.",
+        at_least=1,
+        word="auto",
+    )
     micro_batch_tokens: int | None = _key(
         None,
         "Chat: most tokens per pass; a longer row runs alone. Null: 512 on a CPU, 8,192 on a GPU.",
@@ -307,6 +312,13 @@ class TrainConfig:
     activation_checkpointing: bool = _key(False, "Recompute each layer in backward, to save memory.")
     compile: bool = _key(False, "`torch.compile` each layer.")
     max_skipped_steps: int = _key(3, "This many non-finite gradients in a row stop the run.", at_least=1)
+    memory_gb: float | None = _key(
+        None, "For `auto`: a rank's budget. Null: 80% of its GPU, or half its host's share.", above=0
+    )
+    kept_micro_batches: int = _key(
+        1, "How many keep their activations, and so run forward only once.", at_least=1, chat=False
+    )
+    trace_steps: tuple[int, ...] = _key((), "Steps of which each rank writes a torch profiler trace.", at_least=1)
 
 
 @dataclass(frozen=True)

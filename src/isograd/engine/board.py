@@ -14,6 +14,7 @@ import PIL.Image
 import PIL.ImageDraw
 import PIL.ImageFont
 import torch
+from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 from torch.nn.functional import interpolate
 from torch.utils.tensorboard import SummaryWriter
@@ -42,9 +43,13 @@ class Board:
             self._writer.file_writer.add_summary(hparams_pb(values, trial_id=config.run_dir))
 
     def record(self, row: Mapping[str, float]) -> None:
+        """In one event: one for each value would take a tenth of a tiny model's step."""
+        summary = Summary()
         for name, value in row.items():
             if name != "step" and math.isfinite(value):
-                self._writer.add_scalar(name, value, int(row["step"]))
+                summary.value.add(tag=name, simple_value=value)
+        if self._writer.file_writer is not None:
+            self._writer.file_writer.add_summary(summary, int(row["step"]))
 
     def show(self, preview: Preview, step: int, project: bool) -> None:
         shown = min(len(preview.captions), _SHEET_COLUMNS * _SHEET_ROWS)

@@ -3,7 +3,7 @@
 import logging
 import math
 import signal
-import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -19,12 +19,14 @@ from isograd.engine.bad_samples import BadSamples
 from isograd.engine.checkpoints.manifest import Progress
 from isograd.engine.checkpoints.saving import Checkpoints
 from isograd.engine.optimizer import learning_rate
+from isograd.engine.profiling import Profiler
 from isograd.engine.recorder import Recorder
 from isograd.errors import Halt, IsogradError
 from isograd.launch.signals import Stopped, requested
 from isograd.launch.watchdog import note_progress
 from isograd.models.export import export_model
 from isograd.tasks.interface import Task
+from isograd.timing import phase
 
 STEP_METRICS = ("loss", "grad_norm")
 
@@ -48,6 +50,7 @@ class Loop:
     total_steps: int
     export: Path
     bad_samples: BadSamples
+    profiler: Profiler
 
     def run(self, progress: Progress | None) -> Stopped | None:
         """From the start or from `progress`, to the end or to a request to stop."""
@@ -56,14 +59,14 @@ class Loop:
                 self.bad_samples.take_up(progress)
                 self._conclude(progress)
             steps = range(progress.step + 1 if progress else 1, self.total_steps + 1)
-            started = time.perf_counter()
             note_progress()
-            for step, batch in zip(steps, self.task.batches(steps), strict=True):
-                progress = self._train(batch, step, progress, first=step == steps[0], started=started)
+            batches = self.task.batches(steps)
+            for step in steps:
+                progress = self._train(batches, step, progress, first=step == steps[0])
                 if self.checkpoints.due(step):
                     self.checkpoints.save(progress)  # first, so that a bad evaluation file cannot cost the model
                 self._conclude(progress)
-                started = time.perf_counter()
+            next(batches, None)  # lets the task end what it has begun
         except Halt as halt:
             if progress is None:
                 raise
@@ -86,24 +89,18 @@ class Loop:
             self.checkpoints.save(progress)
         self.checkpoints.writer.finish()
 
-    def _train(self, batch: Any, step: int, before: Progress | None, first: bool, started: float) -> Progress:
-        samples = self.bad_samples.admit(step, self.task.skipped_in(batch))
-        if first and before:
-            self._rehearse(batch, step)
-        report = self.task.accumulate_gradient(batch, step)
-        skipped_in_a_row = before.skipped_in_a_row if before else 0
-        # The norm is global, so all ranks take the same branch.
-        grad_norm = self.task.clip_gradient(self.config.optim.clip_norm).item()
-        if math.isfinite(grad_norm):
-            for group in self.optimizer.param_groups:
-                group["lr"] = learning_rate(self.config.optim, step, self.total_steps, group["peak_lr"])
-            self.optimizer.step()
-            self.task.after_update()
-            skipped_in_a_row = 0
-        else:
-            log.warning("Step %d is skipped: its gradient is not finite.", step)
-            skipped_in_a_row += 1
-        self.optimizer.zero_grad()
+    def _train(self, batches: Iterator[Any], step: int, before: Progress | None, first: bool) -> Progress:
+        with self.profiler.step(step):
+            with phase("data"):
+                batch = next(batches)
+            with phase("communication"):
+                samples = self.bad_samples.admit(step, self.task.skipped_in(batch))
+            if first and before:
+                self._rehearse(batch, step)
+            report = self.task.accumulate_gradient(batch, step)
+            with phase("optimizer"):
+                grad_norm = self._update(step)
+        skipped_in_a_row = 0 if math.isfinite(grad_norm) else 1 + (before.skipped_in_a_row if before else 0)
         note_progress()
         if first:
             self.checkpoints.require_storable()
@@ -113,13 +110,25 @@ class Loop:
         row |= {
             name: value.item() if isinstance(value, torch.Tensor) else value for name, value in report.extras.items()
         }
-        row |= {"samples_per_s": samples / (time.perf_counter() - started), "skipped": skipped_in_a_row > 0}
+        row |= self.profiler.metrics(samples, report.tokens, report.flops) | {"skipped": skipped_in_a_row > 0}
         if skipped_in_a_row >= self.config.train.max_skipped_steps:
             self.recorder.record(row)
             raise _diverged(step, skipped_in_a_row)
         every = self.config.eval.every
         evaluates = step == self.total_steps or bool(every and step % every == 0)
         return Progress(step, row, evaluates, skipped_in_a_row, self.bad_samples.count, self.bad_samples.first_few)
+
+    def _update(self, step: int) -> float:
+        """Returns the gradient's norm. That is global, so all ranks take the same branch."""
+        if math.isfinite(grad_norm := self.task.clip_gradient(self.config.optim.clip_norm).item()):
+            for group in self.optimizer.param_groups:
+                group["lr"] = learning_rate(self.config.optim, step, self.total_steps, group["peak_lr"])
+            self.optimizer.step()
+            self.task.after_update()
+        else:
+            log.warning("Step %d is skipped: its gradient is not finite.", step)
+        self.optimizer.zero_grad()
+        return grad_norm
 
     def _conclude(self, progress: Progress) -> None:
         """All of a step that comes after its checkpoint, and that a resumed run therefore does again."""
@@ -146,10 +155,11 @@ class Loop:
 
     def _heed_requests(self, progress: Progress) -> None:
         """If any rank has got a signal, all save and stop. A save that has failed raises here, on all at once."""
-        news = torch.tensor([requested(), self.checkpoints.writer.failed])
+        news = torch.tensor([requested(), self.checkpoints.writer.failed, self.profiler.waiting_percent()])
         if world_size() > 1:
             dist.all_reduce(news, dist.ReduceOp.MAX, object_group())
-        stop, failed = news.tolist()
+        stop, failed, waiting = news.tolist()
+        self.profiler.tell_of_waiting(waiting)
         if failed:
             self.checkpoints.writer.finish()
         if stop:

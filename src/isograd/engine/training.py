@@ -9,6 +9,8 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from isograd.comm import gather_objects
 from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.config.building import to_yaml
@@ -24,6 +26,7 @@ from isograd.engine.console import logging_to
 from isograd.engine.folder_lock import holding
 from isograd.engine.loop import STEP_METRICS, Loop
 from isograd.engine.optimizer import optimizer_factory
+from isograd.engine.profiling import Profiler
 from isograd.engine.provenance import describe_run
 from isograd.engine.recorder import recording
 from isograd.engine.run_folder import RunFolder, outcome_of
@@ -34,6 +37,7 @@ from isograd.launch.signals import Stopped, deferring
 from isograd.launch.watchdog import watching
 from isograd.parallel.collecting import catalogue
 from isograd.tasks.choosing import build_task
+from isograd.tasks.fitting import fit_micro_batch
 from isograd.tasks.interface import Task
 
 _FILE_DELAY_S = 30.0  # a network file system may show another node's file late
@@ -91,10 +95,11 @@ class _Run:
         self._announce(sum(like.numel() for _, like in trained.values()), total_steps)
 
         resumed = checkpoint.manifest if checkpoint else None
+        micro_batch = fit_micro_batch(task, config, resumed.micro_batch if resumed else None)
         until_unlocked.enter_context(deferring())
         with recording(folder, config, total_steps, resumed, self._process.is_main) as recorder:
             checkpoints = Checkpoints(
-                config, task, state, recorder, total_steps, resumed.progress.step if resumed else 0
+                config, task, state, recorder, total_steps, resumed.progress.step if resumed else 0, micro_batch
             )
             loop = Loop(
                 task,
@@ -105,6 +110,7 @@ class _Run:
                 total_steps,
                 folder.export,
                 BadSamples(folder.bad_samples, config),
+                Profiler(config, torch.device(self._process.device)),
             )
             try:
                 stop = loop.run(resumed.progress if resumed else None)

@@ -19,6 +19,7 @@ from isograd.models.assembly import assemble
 from isograd.parallel.collecting import collect
 from isograd.parallel.storage import allocate, named_tensors
 from isograd.tasks.choosing import build_task
+from isograd.tasks.fitting import fit_micro_batch
 
 
 @dataclass(frozen=True)
@@ -69,6 +70,7 @@ def judge(config: Config, process: Process) -> Verdict:
         train=dataclasses.replace(config.train, precision="fp32"),
     )
     task = build_task(config, process, open_initial_model(config))
+    fit_micro_batch(task, config, None)
     weights = {name: tensor.cpu() for name, tensor in collect(named_tensors(task.model), task.layout.stages)}
     (batch,) = task.batches(range(1, 2))
     if (

@@ -3,17 +3,18 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import TypeGuard, cast
+from typing import Any, TypeGuard, cast
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from isograd.parallel.layout import Layout
+from isograd.timing import switch_to
 
 _SMALL_TABLE_ROWS = 512
 
@@ -73,6 +74,8 @@ def _is_large_table(module: nn.Module) -> TypeGuard[nn.Embedding]:
 
 
 def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    if bucket.is_last():  # from here on, the backward pass only waits
+        switch_to("communication")
     return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
 
@@ -96,8 +99,11 @@ class Sharded(DataParallel):
         for block in blocks:
             fully_shard(block, mesh=layout.weights, reshard_after_forward=reshard_after_forward)
         fully_shard(module, mesh=layout.weights)
-        self._units = [cast(FSDPModule, unit) for unit in (module, *blocks, *experts)]
+        self._units: list[Any] = [module, *blocks, *experts]
         for unit in self._units:
+            # Around FSDP's own hook, which waits for the weights.
+            unit.register_forward_pre_hook(lambda *_: switch_to("communication"), prepend=True)
+            unit.register_forward_pre_hook(lambda *_: switch_to("forward"))
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(has_unused, recurse=False)

@@ -12,6 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from isograd.parallel.data_parallel import DataParallel
 from isograd.parallel.layout import Layout
 from isograd.parallel.storage import own_part
+from isograd.timing import phase, switch_to
 
 Forward = Callable[[int, Tensor | None], tuple[Tensor | None, Tensor]]
 """From a pass's number and what the stage before has sent, to what this one sends on and its share of the loss."""
@@ -28,7 +29,8 @@ def run_passes(forward: Forward, shapes: Shapes, parallel: DataParallel, layout:
             with parallel.accumulating(last=number == count - 1):
                 _, loss = forward(number, None)
                 if torch.is_grad_enabled():
-                    loss.backward()
+                    with phase("backward"):
+                        loss.backward()
         return
 
     def message(stage: int) -> Tensor:
@@ -40,12 +42,13 @@ def run_passes(forward: Forward, shapes: Shapes, parallel: DataParallel, layout:
     module = _Stage(forward, shapes(layout.stage) if layout.stage else None, count, len(sent), parallel)
     stage = PipelineStage(module, layout.stage, layout.pp, device, received, sent, group=layout.stages)
     schedule = Schedule1F1B(stage, count, lambda loss, _: loss.sum(), scale_grads=False)
-    (schedule.step if torch.is_grad_enabled() else schedule.eval)(
-        arg_mbs=[() if layout.stage else (received,)] * count,
-        kwarg_mbs=[{"number": number} for number in range(count)],
-        target_mbs=[sent.detach()] * count,
-        return_outputs=False,
-    )
+    with phase("communication"):  # but for the passes
+        (schedule.step if torch.is_grad_enabled() else schedule.eval)(
+            arg_mbs=[() if layout.stage else (received,)] * count,
+            kwarg_mbs=[{"number": number} for number in range(count)],
+            target_mbs=[sent.detach()] * count,
+            return_outputs=False,
+        )
 
 
 def sum_tied_gradients(weights: Sequence[Tensor], layout: Layout) -> None:
@@ -80,8 +83,14 @@ class _Stage(nn.Module):
         else:
             output = _WithLoss.apply(nn.functional.pad(sent.flatten().float(), (0, self._room - sent.numel())), loss)
         if output.requires_grad:  # by then, later passes have gone forward
-            output.register_hook(lambda _: self._parallel.before_backward(last))
+            output.register_hook(lambda _: self._before_backward(last))
+        if message.requires_grad:
+            message.register_hook(lambda _: switch_to("communication"))
         return output
+
+    def _before_backward(self, last: bool) -> None:
+        self._parallel.before_backward(last)
+        switch_to("backward")
 
 
 class _WithLoss(torch.autograd.Function):

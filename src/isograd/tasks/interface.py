@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,6 +18,8 @@ from isograd.parallel.layout import Layout
 class StepReport:
     loss: Tensor  # of the global batch
     extras: Mapping[str, Tensor | float]
+    tokens: float
+    flops: float
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class Task(ABC):
     layout: Layout
     data_fingerprint: str
     steps_per_epoch: int
+    largest_micro_batch: int  # beyond which nothing is gained
     extra_names: Sequence[str]
     score_names: Sequence[str]
 
@@ -68,9 +72,21 @@ class Task(ABC):
     def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
         """The first step's loss and gradient for `model`, which is whole, by none of this task's engine."""
 
+    @abstractmethod
+    def set_micro_batch(self, size: int) -> str:
+        """Returns it in words."""
+
+    @abstractmethod
+    def run_dummy_micro_batch(self, size: int) -> None:
+        """Forward and backward, holding as much as a step could at that size. Collective."""
+
     def clip_gradient(self, max_norm: float | None) -> Tensor:
         """Returns the norm before."""
-        return clip_grad_norm_(self.model.parameters(), max_norm, pp_group=self.layout.stages, copies=self.copies())
+        return clip_grad_norm_(self._trained, max_norm, pp_group=self.layout.stages, copies=self.copies())
+
+    @cached_property
+    def _trained(self) -> list[nn.Parameter]:
+        return list(self.named_parameters().values())
 
     def copies(self) -> Sequence[Tensor]:
         """The parameters that an earlier stage holds too."""

@@ -23,7 +23,14 @@ class Checkpoints:
     """Collective, but for `due` and `holds`."""
 
     def __init__(
-        self, config: Config, task: Task, optimizer: OptimizerState, recorder: Recorder, total_steps: int, saved: int
+        self,
+        config: Config,
+        task: Task,
+        optimizer: OptimizerState,
+        recorder: Recorder,
+        total_steps: int,
+        saved: int,
+        micro_batch: int | None,
     ) -> None:
         """`saved` is the step that the run resumes from, or 0."""
         self._config = config
@@ -32,6 +39,7 @@ class Checkpoints:
         self._recorder = recorder
         self._total_steps = total_steps
         self._saved_step = saved
+        self._micro_batch = micro_batch
         self._folder = RunFolder(config.run_dir)
         self._metric, store = config.checkpoint.best, self._folder.checkpoints
         self._lowest = {"lowest": True, "highest": False}.get(config.checkpoint.best_is, "loss" in (self._metric or ""))
@@ -55,7 +63,14 @@ class Checkpoints:
         tensors, plain = self._optimizer.split()
         events = self._recorder.event_sizes()
         manifest = Manifest(
-            progress, self._total_steps, as_stored(self._config), self._task.data_fingerprint, plain, events, files={}
+            progress,
+            self._total_steps,
+            as_stored(self._config),
+            self._task.data_fingerprint,
+            plain,
+            events,
+            {},
+            self._micro_batch,
         )
         records = [
             self._folder.metrics,

@@ -1,4 +1,4 @@
-"""Gradient caching: backpropagate a whole share through a tower, holding one micro-batch's activations."""
+"""Gradient caching: backpropagate a whole share through a tower, holding few micro-batches' activations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,48 +12,55 @@ from isograd.data.rows import MicroBatch, Rows
 from isograd.launch.watchdog import note_progress
 from isograd.parallel.data_parallel import DataParallel
 from isograd.tasks.precision import seed_dropout
+from isograd.timing import phase
 
 
 @dataclass(frozen=True)
 class FirstPass:
     embeddings: Tensor  # a leaf, on which the loss leaves its gradient
-    kept: Tensor | None  # the last micro-batch's embeddings, with their graph
+    kept: list[Tensor]  # the last micro-batches' embeddings, with their graphs
     to_replay: list[MicroBatch]
     dropout_key: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class CachingTower:
     """All methods are collective."""
 
     parallel: DataParallel
     micro_batch_size: int | None
+    kept: int
     device: torch.device
     autocast: bool
     frozen: bool
 
     def first_pass(self, rows: Rows, dropout_key: int) -> FirstPass:
-        """Embed `rows`. The last micro-batch keeps its graph, so a share that fits is never replayed."""
+        """Embed `rows`. The last micro-batches keep their graphs, so a share that fits is never replayed."""
         if self.frozen:
-            return FirstPass(self._embed_rows(rows), None, [], dropout_key)
-        *to_replay, last = self._micro_batches(rows)
+            return FirstPass(self._embed_rows(rows), [], [], dropout_key)
+        micro_batches = self._micro_batches(rows)
+        to_replay, kept = micro_batches[: -self.kept], []
         with torch.no_grad():
             cached = [self._forward(micro_batch, dropout_key) for micro_batch in to_replay]
-        with self.parallel.accumulating(last=not to_replay):
-            kept = self._forward(last, dropout_key)
-        return FirstPass(torch.cat([*cached, kept.detach()]).requires_grad_(), kept, to_replay, dropout_key)
+        for number, micro_batch in enumerate(micro_batches[len(to_replay) :], len(to_replay) + 1):
+            with self.parallel.accumulating(last=number == len(micro_batches) and not to_replay):
+                kept.append(self._forward(micro_batch, dropout_key))
+        embeddings = torch.cat([*cached, *(part.detach() for part in kept)]).requires_grad_()
+        return FirstPass(embeddings, kept, to_replay, dropout_key)
 
     def backpropagate(self, first: FirstPass) -> None:
         """Carry the gradient on `first.embeddings` into the parameters, and sum it over the ranks."""
-        if first.kept is None:
+        if not first.kept:
             return
         assert first.embeddings.grad is not None
-        sizes = [micro_batch.size for micro_batch in first.to_replay]
-        *grads, kept_grad = first.embeddings.grad.split([*sizes, len(first.kept)])
-        with self.parallel.accumulating(last=not grads):
-            first.kept.backward(kept_grad)
-        for number, (micro_batch, grad) in enumerate(zip(first.to_replay, grads, strict=True), 1):
-            with self.parallel.accumulating(last=number == len(grads)):
+        count = len(first.to_replay)
+        grads = first.embeddings.grad.split(
+            [*(micro_batch.size for micro_batch in first.to_replay), *map(len, first.kept)]
+        )
+        with self.parallel.accumulating(last=not count), phase("backward"):
+            torch.autograd.backward(first.kept, grads[count:])  # in one pass, as DDP reduces a gradient when it arrives
+        for number, (micro_batch, grad) in enumerate(zip(first.to_replay, grads, strict=False), 1):
+            with self.parallel.accumulating(last=number == count), phase("backward"):
                 self._forward(micro_batch, first.dropout_key).backward(grad)
 
     def embed(self, rows: Rows) -> Tensor:
@@ -85,5 +92,5 @@ class CachingTower:
         note_progress()
         seed_dropout(derive_key(dropout_key, micro_batch.first_sample), self.device)
         inputs = {name: tensor.to(self.device, non_blocking=True) for name, tensor in micro_batch.inputs.items()}
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
+        with phase("forward"), torch.autocast(self.device.type, torch.bfloat16, enabled=self.autocast):
             return self.parallel.module(**inputs)[: micro_batch.size]

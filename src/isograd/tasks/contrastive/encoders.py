@@ -10,6 +10,7 @@ from isograd.comm.agreeing import on_all_ranks
 from isograd.config.schema import Config
 from isograd.data.batches import PairBatch, PairTransform
 from isograd.data.captions import CaptionTransform
+from isograd.data.rows import Rows
 from isograd.data.sources import Source
 from isograd.data.transforms import ImageTransform
 from isograd.errors import ConfigError, IsogradError, one_line
@@ -18,6 +19,7 @@ from isograd.models.assembly import assemble, fill_weights
 from isograd.models.blueprint import Saved, has_dropout
 from isograd.models.choosing import agree_on_blueprint
 from isograd.models.encoders import EncoderBlueprint
+from isograd.models.flops import flops_per_token
 from isograd.models.plans import encoder_shape, plan_of
 from isograd.parallel.layout import build_layout
 from isograd.parallel.plan import parallelize
@@ -26,6 +28,7 @@ from isograd.tasks.inputs import build_loader
 from isograd.tasks.precision import choose_autocast
 
 _PADDING_TOLERANCE = 1e-4
+_UNTIL_FITTED = 32  # `auto`, where nothing is trained
 
 
 class Encoders:
@@ -45,6 +48,8 @@ class Encoders:
         # belong to neither, and a scalar cannot be sharded: they stay plain, replicated parameters.
         plain, towers = blueprint.towers(self.assembly.model), {}
         self.layout = build_layout(config, device, encoder_shape(plain.values()))
+        size = _UNTIL_FITTED if isinstance(given := config.train.micro_batch_size, str) else given
+        self._flops = {side: flops_per_token(tower.blocks) for side, tower in plain.items()}
         self.tensor_styles: dict[nn.Module, str] = {}
         for side, tower in plain.items():
             plan = plan_of(tower.encoder, self.layout)
@@ -53,7 +58,9 @@ class Encoders:
                 parallel = parallelize(tower, plan, config, self.layout, device, partial(tower, **self._example(side)))
             except ValueError as error:
                 raise _cannot_run(side, error) from error
-            towers[side] = CachingTower(parallel, config.train.micro_batch_size, device, autocast, tower.is_frozen)
+            towers[side] = CachingTower(
+                parallel, size, config.train.kept_micro_batches, device, autocast, tower.is_frozen
+            )
         self.image_tower, self.text_tower = towers.get("vision"), towers["text"]
         fill_weights(self.assembly, config, saved, device)
         if blueprint.padding_is_checked or config.loss.dims:
@@ -63,6 +70,29 @@ class Encoders:
         """As `PairBatch.split`, with dropout off."""
         images = self.image_tower.embed(batch.images) if self.image_tower and batch.images else None
         return batch.split(images, self.text_tower.embed(batch.texts))
+
+    def work_in(self, batch: PairBatch) -> tuple[float, float]:
+        """The tokens that the towers get, patches among them, and the arithmetic on those."""
+        texts, images = batch.texts, self.transform.images
+        tokens = {
+            "text": texts.inputs["input_ids"][: len(texts.samples)].numel()
+            if texts.lengths is None
+            else int(texts.lengths.sum())
+        }
+        patch = getattr(getattr(self.blueprint.config, "vision_config", None), "patch_size", None)
+        if images and isinstance(patch, int):
+            tokens["vision"] = len(batch.samples) * (images.side // patch) ** 2
+        return sum(tokens.values()), sum(count * self._flops[side] for side, count in tokens.items())
+
+    def largest_rows(self, count: int) -> list[tuple[CachingTower, Rows]]:
+        """For each tower, `count` rows as large as it can get."""
+        keys, longest = np.arange(count), ["a " * self.blueprint.text.max_length] * count
+        rows = [(self.text_tower, self.transform.captions(longest, keys, merge_repeats=False))]
+        if self.image_tower:
+            rows.append(
+                (self.image_tower, Rows({"pixels": self._example("vision")["pixels"].expand(count, -1, -1, -1)}, keys))
+            )
+        return rows
 
     def _example(self, side: str) -> dict[str, Tensor]:
         if self.transform.images and side == "vision":

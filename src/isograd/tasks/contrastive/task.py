@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.functional import normalize
@@ -28,6 +29,7 @@ from isograd.tasks.contrastive.evaluation import Evaluator, score_names
 from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
 from isograd.tasks.interface import Preview, StepReport, Task
 from isograd.tasks.plain_reference import plain_gradient
+from isograd.timing import phase
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +54,8 @@ class ContrastiveTask(Task):
         self.encoders = Encoders(config, process, splits.train, saved)
         self.assembly, self.layout = self.encoders.assembly, self.encoders.layout
         self.image_tower, self.text_tower = self.encoders.image_tower, self.encoders.text_tower
+        texts = 1 if self.image_tower else 3  # anchors, positives and some negatives
+        self.largest_micro_batch = -(-config.train.batch_size // self.layout.data_size) * texts
         self._evaluator = Evaluator(self.encoders, splits, config)
 
     def batches(self, steps: range) -> Iterator[PairBatch]:
@@ -79,16 +83,31 @@ class ContrastiveTask(Task):
         extras = {"scale": self.model.logit_scale.exp().reshape(())}
         if self._config.loss.kind == "sigmoid":
             extras["bias"] = self.model.logit_bias.clone().reshape(())
-        loss = self._loss(batch.split(embeddings.get("image"), embeddings["text"]), extras, batch)
-        # This stops at the embeddings, so the loss's collectives and the towers' come in one order on all ranks.
-        loss.backward()
-        for parameter in self.model.parameters(recurse=False):
-            if parameter.requires_grad and self.layout.data_size > 1:
-                dist.all_reduce(parameter.grad, group=self.layout.data)
+        with phase("loss"):
+            loss = self._loss(batch.split(embeddings.get("image"), embeddings["text"]), extras, batch)
+            # This stops at the embeddings, so the loss's collectives and the towers' come in one order on all ranks.
+            loss.backward()
         for tower, _, first in passes.values():
             tower.backpropagate(first)
-        settle_gradients(self.model, self.encoders.tensor_styles, self.layout)
-        return StepReport(loss.detach(), {name: value.detach() for name, value in extras.items()})
+        work = torch.tensor(self.encoders.work_in(batch), dtype=torch.float64)
+        with phase("communication"):
+            if self.layout.data_size > 1:
+                for sums in (work, *(p.grad for p in self.model.parameters(recurse=False) if p.requires_grad)):
+                    dist.all_reduce(sums, group=self.layout.data)
+            settle_gradients(self.model, self.encoders.tensor_styles, self.layout)
+        return StepReport(loss.detach(), {name: value.detach() for name, value in extras.items()}, *work.tolist())
+
+    def set_micro_batch(self, size: int) -> str:
+        for tower in filter(None, (self.image_tower, self.text_tower)):
+            tower.micro_batch_size = size
+        return f"{size:,} rows"
+
+    def run_dummy_micro_batch(self, size: int) -> None:
+        # One more than are kept, as a replay runs while another tower still holds its activations.
+        rows = self.encoders.largest_rows(size * (self._config.train.kept_micro_batches + 1))
+        for tower, first in [(tower, tower.first_pass(own, 0)) for tower, own in rows]:
+            first.embeddings.grad = torch.ones_like(first.embeddings)
+            tower.backpropagate(first)
 
     def after_update(self) -> None:
         if self.model.logit_scale.requires_grad and self._config.loss.max_scale is not None:

@@ -47,7 +47,7 @@ class Dealer:
         self.planner = Planner(
             layout.data_size,
             config.train.micro_batch_tokens or _TOKENS_PER_PASS[device.type],
-            1 if alone else config.train.micro_batch_size,
+            1 if alone else rows if isinstance(rows := config.train.micro_batch_size, int) else None,
             12 * text_config.hidden_size,
             [size for size in sizes if size <= layout.data_size],
             own.max_tokens_per_rank,

@@ -1,5 +1,6 @@
 """The policy task in a closed loop: each step's records are sampled from workers that are kept up with training."""
 
+import dataclasses
 import json
 import logging
 import time
@@ -32,6 +33,7 @@ from isograd.sync.sampling import Outdated, Sampler, reward_function
 from isograd.tasks.interface import StepReport
 from isograd.tasks.plain_policy import plain_gradient
 from isograd.tasks.policy.task import PolicyTask
+from isograd.timing import phase
 
 Records = list[dict[str, Any]]
 
@@ -62,20 +64,18 @@ class LiveTask(PolicyTask):
         self._start(steps.start)
         staleness = max(every - 1, 0) if own.max_staleness is None else own.max_staleness
         for step in steps:
-            started = time.perf_counter()
             if every and step > steps.start and (step - 1) % every == 0:
                 self._await(list(self._ahead))  # so that each group has the version that it was asked of
                 self._publish(step - 1)
             horizon = (self._version if every and self._version is not None else step - 1) + 1 + staleness
             sampled = self._sampled(step, min(horizon, steps[-1]))
-            self._timings["sampling_wait_s"] = time.perf_counter() - started - self._timings.get("sync_s", 0)
             yield self._share(*sampled)
         if every and not own.starts_worker:
             self._publish(steps.stop - 1)
 
     def accumulate_gradient(self, batch: Share, step: int) -> StepReport:
         report, timings, self._timings = super().accumulate_gradient(batch, step), self._timings, {}
-        return StepReport(report.loss, {**report.extras, **timings})
+        return dataclasses.replace(report, extras={**report.extras, **timings})
 
     def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
         records, _ = _stored(Path(self._config.rollouts.replay or ""), 1)
@@ -128,8 +128,9 @@ class LiveTask(PolicyTask):
     def _publish(self, version: int) -> None:
         assert self._publisher is not None
         started = time.perf_counter()
-        self._publisher.publish(self.model, version, self.layout)
-        self._version, self._timings["sync_s"] = version, time.perf_counter() - started
+        with phase("communication"):
+            self._publisher.publish(self.model, version, self.layout)
+        self._version, self._timings["time/sync"] = version, time.perf_counter() - started
 
     def _sampled(self, step: int, horizon: int) -> tuple[Records, list[Skipped]]:
         """A worker that has restarted gets the weights again, once a step."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,10 +21,13 @@ from isograd.launch.watchdog import note_progress
 from isograd.models.assembly import assemble, fill_weights
 from isograd.models.blueprint import Saved
 from isograd.models.choosing import agree_on_blueprint
+from isograd.models.experts import expert_modules
+from isograd.models.flops import flops_per_token
 from isograd.models.language_model import LanguageBlueprint
 from isograd.models.plans import language_shape, plan_of
 from isograd.models.policy import Policy, Scores, always_backpropagate_through
 from isograd.models.stages import Stage
+from isograd.models.towers import blocks_of
 from isograd.parallel.layout import build_layout
 from isograd.parallel.pipeline import run_passes, sum_tied_gradients
 from isograd.parallel.plan import parallelize
@@ -33,6 +37,7 @@ from isograd.tasks.inputs import build_loader
 from isograd.tasks.policy.dealing import Dealer, Dealt
 from isograd.tasks.policy.micro_batches import MicroBatch, micro_batch
 from isograd.tasks.precision import choose_autocast, seed_dropout
+from isograd.timing import phase
 
 Judge = Callable[[MicroBatch, Tensor, Tensor], Tensor]
 """From a pass's log-probabilities and entropies to its share of the loss. Only the last stage calls it."""
@@ -54,6 +59,7 @@ class Runner:
         self.assembly = assemble(blueprint, config)
         model = self.assembly.model
         self.layout = layout = build_layout(config, device, language_shape(model))
+        self.flops = _flops(model)  # for a token, and for a trained one's logits
         self.dealer = Dealer(config, model.config.get_text_config(), layout, device)
         self._stage = Stage(model, layout, bool(layout.contexts)) if layout.pp > 1 or layout.contexts else None
         self._plan = plan_of(model.get_decoder(), layout)
@@ -88,8 +94,9 @@ class Runner:
         for parameter in self._policy.parameters():
             if parameter.requires_grad and parameter.grad is None:  # an optimiser would skip it, in some layouts
                 parameter.grad = torch.zeros_like(parameter)
-        settle_gradients(self._policy, self._plan.tensor_styles, self.layout)
-        sum_tied_gradients(self.shared_weights, self.layout)
+        with phase("communication"):
+            settle_gradients(self._policy, self._plan.tensor_styles, self.layout)
+            sum_tied_gradients(self.shared_weights, self.layout)
         return router.share(total, total) if router and total is not None else None
 
     def score(self, dealt: Dealt, judge: Judge, own_head: bool = False, exact: bool = False) -> None:
@@ -147,11 +154,15 @@ class Runner:
             place = layout.stage * one.size + layout.data_rank - one.first
             seed_dropout(derive_key(self._seed, "policy", step, *one.rows[:1]) + place, self.device)
             batch = micro_batch(rows[number], self._inputs, layout.contexts.get(one.size), step, self.device)
-            with torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and not exact):
+            with (
+                phase("forward"),
+                torch.autocast(self.device.type, torch.bfloat16, enabled=self._autocast and not exact),
+            ):
                 scores = self._parallel.module(
                     batch.inputs, batch.places, batch.targets, batch.real, received, batch.group, **options
                 )
-            return scores.sent, loss_of(batch, scores)
+            with phase("loss"):
+                return scores.sent, loss_of(batch, scores)
 
         run_passes(forward, shapes, self._parallel, layout, self.device)
 
@@ -164,6 +175,12 @@ class Runner:
     def _example(self) -> Tensor:
         batch = micro_batch([self._filler], self._inputs, None, 0, self.device)
         return self._policy(batch.inputs, batch.places, batch.targets, batch.real).logprobs
+
+
+def _flops(model: Any) -> tuple[float, float]:
+    experts = expert_modules(decoder := model.get_decoder())
+    share = getattr(decoder.config, "num_experts_per_tok", 1) / experts[0].num_experts if experts else 1.0
+    return flops_per_token(blocks_of(decoder), share), flops_per_token([model.get_output_embeddings()])
 
 
 def build_reader(blueprint: LanguageBlueprint, config: Config) -> RolloutReader:

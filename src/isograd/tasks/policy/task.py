@@ -1,15 +1,18 @@
 """The policy task: one code path for the gradient of a global batch of rollouts, in any layout."""
 
+import dataclasses
 import logging
 import statistics
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from isograd.config.schema import Config
+from isograd.data.chat.encoding import Row, Span
 from isograd.data.chat.shares import RolloutReader, Share
 from isograd.data.order import Order, share_of
 from isograd.data.randomness import derive_key
@@ -19,6 +22,7 @@ from isograd.data.sources import RolloutSource
 from isograd.launch.process import Process
 from isograd.losses.policy import Objective
 from isograd.models.blueprint import Saved
+from isograd.parallel.planner import Pass, Plan
 from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
 from isograd.tasks.interface import StepReport, Task
 from isograd.tasks.plain_policy import plain_gradient
@@ -28,8 +32,10 @@ from isograd.tasks.policy.micro_batches import MicroBatch
 from isograd.tasks.policy.runner import Runner
 from isograd.tasks.policy.sums import Sums
 from isograd.tasks.policy.trial import try_out
+from isograd.timing import phase
 
 _METRICS = ("entropy", "tokens", "trained_tokens", "truncated", "imbalance", "reward")
+_SHORT_ROW, _MOST_TOKENS = 256, 2**15  # a larger pass is no faster
 _RATIO_METRICS = ("ratio", "clipped_share", "staleness", "unmatched_share")
 
 log = logging.getLogger(__name__)
@@ -56,6 +62,9 @@ class PolicyTask(Task):
 
         self.runner = try_out(Runner(config, process, saved))
         self.assembly, self.layout = self.runner.assembly, self.runner.layout
+        self._unit = min(_SHORT_ROW, longest := self.runner.blueprint.max_length)
+        share = -(-config.train.batch_size // self.layout.data_size) * longest
+        self.largest_micro_batch = max(1, min(share, _MOST_TOKENS) // self._unit)
         sizes = self.runner.dealer.planner.group_sizes
         self._group_metrics = {size: f"context_groups/{size}" for size in sizes if config.parallelism.max_cp > 1}
         self.extra_names = [*_METRICS, *_RATIO_METRICS * self._uses_advantages, *self._group_metrics.values()]
@@ -73,7 +82,8 @@ class PolicyTask(Task):
         return batch.skipped
 
     def accumulate_gradient(self, batch: Share, step: int) -> StepReport:
-        dealt = self.runner.dealer.deal(batch)
+        with phase("communication"):
+            dealt = self.runner.dealer.deal(batch)
         sums = Sums(("loss", "entropy", "known", "ratio", "clipped", "age"), self.layout, self.runner.device)
 
         def judge(batch: MicroBatch, logprobs: Tensor, entropies: Tensor) -> Tensor:
@@ -89,7 +99,19 @@ class PolicyTask(Task):
         if router_loss is None or self.runner.router_loss is None:
             return report
         loss = report.loss + self.runner.router_loss.coefficient * router_loss
-        return StepReport(loss, {**report.extras, "router_loss": router_loss})
+        return dataclasses.replace(report, loss=loss, extras={**report.extras, "router_loss": router_loss})
+
+    def set_micro_batch(self, size: int) -> str:
+        """In units of a short row."""
+        dealer = self.runner.dealer
+        dealer.planner = dataclasses.replace(dealer.planner, tokens_per_pass=size * self._unit)
+        return f"{size * self._unit:,} tokens"
+
+    def run_dummy_micro_batch(self, size: int) -> None:
+        row = Row(np.zeros(self._unit, np.int64), [Span(0, 1, np.zeros(self._unit - 1), None, None, 0)])
+        # A pipeline holds a pass for each stage.
+        passes = [[Pass((0,) * size, place, 1)] * self.layout.pp for place in range(self.layout.data_size)]
+        self.runner.backpropagate(Dealt({0: row}, Plan(passes, []), []), 0, lambda batch, logprobs, _: logprobs.sum())
 
     def copies(self) -> Sequence[Tensor]:
         return self.runner.shared_weights if self.layout.stage else ()
@@ -122,7 +144,8 @@ class PolicyTask(Task):
             extras["ratio"] = torch.where(sums["known"] > 0, sums["ratio"] / sums["known"], 1.0)
             extras |= {"clipped_share": sums["clipped"] / tokens, "staleness": sums["age"] / tokens}
             extras["unmatched_share"] = 1 - sums["known"] / tokens
-        return StepReport(sums["loss"], extras)
+        flops = self.runner.flops[0] * counts["tokens"] + self.runner.flops[1] * tokens
+        return StepReport(sums["loss"], extras, counts["tokens"], flops)
 
 
 def _read_share(
