@@ -22,14 +22,13 @@ from results import ISOGRAD, measured, target
 MEASURED = re.compile("^time/|_per_s$|_mb$")
 MOMENTS = ("save", "step", "start-up", "step", "save")
 VICTIMS = ("all", "launcher", "rank")
-STEPS_PER_KILL = 12  # at most; with half as many on average, the run outlasts the kills
 
 
 def start(run_dir: Path, steps: int) -> psutil.Popen:
     command = [ISOGRAD, "train", "+experiment=clip_digits", "model.dropout=0.1"]
     command += ["cluster.nproc=2", "cluster.device=cpu", "parallelism=fsdp", "data.workers=1", "checkpoint.every=3"]
     with run_dir.with_suffix(".log").open("w") as log:
-        command += [f"train.steps={steps}", "eval.every=10", f"run_dir={run_dir}"]
+        command += [f"train.steps={steps}", "eval.every=10", "train.batch_size=32", f"run_dir={run_dir}"]
         return psutil.Popen(command, stdout=log, stderr=log, start_new_session=True)
 
 
@@ -46,7 +45,7 @@ def being_written(run_dir: Path) -> set[Path]:
     return set(run_dir.glob("checkpoints/.step.*"))
 
 
-def kill_once(run_dir: Path, steps: int, moment: str, victim: str, dice: random.Random) -> bool:
+def kill_once(run_dir: Path, steps: int, moment: str, victim: str, within: int, dice: random.Random) -> bool:
     """Whether it cut a save short."""
     job, log, earlier = start(run_dir, steps), run_dir.with_suffix(".log"), being_written(run_dir)
 
@@ -61,7 +60,7 @@ def kill_once(run_dir: Path, steps: int, moment: str, victim: str, dice: random.
         time.sleep(dice.uniform(0, 1.5))
     else:
         wait_for(lambda: "samples/s" in log.read_text(), 0.02)
-        goal = steps_done(run_dir) + dice.randrange(STEPS_PER_KILL)
+        goal = steps_done(run_dir) + dice.randrange(within)
         wait_for(lambda: steps_done(run_dir) >= goal, 0.02)
     family = job.children(recursive=True)
     ranks = [child for child in job.children() if "spawn_main" in " ".join(child.cmdline())]
@@ -93,13 +92,14 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--steps-per-kill", type=int, default=12, help="at most; with half as many on average")
     args = parser.parse_args()
-    dice, steps, cut_short = random.Random(args.seed), STEPS_PER_KILL * (args.kills + 2), 0
+    dice, steps, cut_short = random.Random(args.seed), args.steps_per_kill * args.kills + 24, 0
     with tempfile.TemporaryDirectory() as folder:
         killed, unbroken = Path(folder, "killed"), Path(folder, "unbroken")
         for number in range(args.kills):
             moment, victim = MOMENTS[number % len(MOMENTS)], VICTIMS[number % len(VICTIMS)]
-            cut_short += kill_once(killed, steps, moment, victim, dice)
+            cut_short += kill_once(killed, steps, moment, victim, args.steps_per_kill, dice)
             saved = max((path.name for path in killed.glob("checkpoints/step-*")), default="nothing")
             print(f"Kill {number + 1}: {victim}, during {moment}. Saved: {saved}", flush=True)
         for run_dir in (killed, unbroken):

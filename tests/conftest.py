@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 
@@ -13,6 +14,8 @@ def pytest_configure():
     # Tests run side by side, and OpenMP's threads spin while they wait for a core.
     os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
+    with contextlib.suppress(AttributeError, OSError):  # gloo's threads spin too, if they interrupt a lock's holder
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def pytest_collection_finish():

@@ -9,6 +9,7 @@ import traceback
 from datetime import timedelta
 from multiprocessing.connection import wait
 
+import pytest
 import torch
 import torch.distributed as dist
 
@@ -72,3 +73,8 @@ def _main(rank, world_size, folder, pipe, function, args):
     except BaseException:
         pipe.send_bytes(pickle.dumps((traceback.format_exc(), None)))
     time.sleep(300)  # until killed, so that no peer sees a closed connection first
+
+
+def slowly(*values):
+    """A case that `make test-slow` runs, since a quicker one takes the same paths."""
+    return pytest.param(*values, marks=pytest.mark.slow)

@@ -34,6 +34,7 @@ def two_ranks(launcher):
     return [*TRAIN, "cluster.nproc=2"]
 
 
+@pytest.mark.slow
 def test_accelerate_and_the_local_launcher_give_the_same_run(table, tmp_path):
     curves = []
     for launcher in ("local", "accelerate"):
@@ -145,7 +146,7 @@ def test_the_watchdog_names_a_stalled_rank_and_its_stack(tmp_path):
 
 
 def test_after_kills_at_random_moments_a_run_ends_with_the_unbroken_weights(tmp_path):
-    status, output = run([sys.executable, ROOT / "benchmarks/kills.py", "--kills=3"], tmp_path)
+    status, output = run([sys.executable, ROOT / "benchmarks/kills.py", "--kills=3", "--steps-per-kill=4"], tmp_path)
     assert status == 0, output
 
 

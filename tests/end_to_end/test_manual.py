@@ -59,10 +59,17 @@ def run_in(folder, words):
 @pytest.mark.parametrize("page", [page for page in PAGES if commands_of(page)], ids=lambda page: page.name)
 def test_a_pages_commands_run(page, table, text_pairs, rollouts, saved_clip, encoders, chat_models, tmp_path):
     shutil.copytree(table.parent, tmp_path, dirs_exist_ok=True)
-    for name, file in {"val.csv": table, "pairs.jsonl": text_pairs, "chats.jsonl": rollouts, "rollouts.jsonl": rollouts}.items():
+    for name, file in {
+        "val.csv": table,
+        "pairs.jsonl": text_pairs,
+        "chats.jsonl": rollouts,
+        "rollouts.jsonl": rollouts,
+    }.items():
         shutil.copy(file, tmp_path / name)
     (tmp_path / "prompts.jsonl").write_text(json.dumps({"messages": [{"role": "user", "content": "a"}], "answer": "b"}))
-    for number, picture in enumerate((photos := shutil.copytree(tmp_path / "images", tmp_path / "photos")).glob("*.png")):
+    for number, picture in enumerate(
+        (photos := shutil.copytree(tmp_path / "images", tmp_path / "photos")).glob("*.png")
+    ):
         picture.with_suffix(".txt").write_text(f"a cat {number}")
     (tmp_path / "shards").mkdir()
     with tarfile.open(tmp_path / "shards/00000.tar", "w") as shard:
@@ -89,4 +96,7 @@ def test_every_link_in_the_manual_leads_somewhere():
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             assert (target := page.parent / (file or page.name)).exists(), (page, file)
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (page, anchor)
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
+                page,
+                anchor,
+            )

@@ -16,8 +16,16 @@ from isograd.errors import IsogradError
 from isograd.launch import signals
 from isograd.tasks.contrastive.encoders import Encoders
 from tests.interrupting import in_each_step, train_until
-from tests.ranks import run_ranks, this_process
-from tests.samples import exported_bytes, losses, make_config, read_metrics, read_result, train, without_measurements
+from tests.ranks import run_ranks, slowly, this_process
+from tests.samples import (
+    compose_config,
+    exported_bytes,
+    losses,
+    read_metrics,
+    read_result,
+    train,
+    without_measurements,
+)
 
 STORED = Path(__file__).parents[1] / "stored"
 AUGMENTED = "train.steps=8 data.min_crop_area=0.5 data.flip=true"  # three steps are an epoch
@@ -66,7 +74,7 @@ def unbroken_and_stopped_twice(table, folder, options):
         (1, f"optim=sgd optim._target_={__name__}.Counting"),
         (2, "parallelism=fsdp optim=muon"),
         (3, "parallelism=ddp train.micro_batch_size=2"),
-        (4, "parallelism=hsdp parallelism.shard_size=2 optim=sgd optim.momentum=0.9"),
+        slowly(4, "parallelism=hsdp parallelism.shard_size=2 optim=sgd optim.momentum=0.9"),
     ],
 )
 def test_a_resume_in_the_same_layout_is_bit_identical(table, tmp_path, world_size, layout):
@@ -218,7 +226,7 @@ def test_results_with_no_checkpoint_are_not_written_over(table, tmp_path):
 
 
 def resume_stored(run_dir, overrides):
-    training.train(make_config(*overrides, f"run_dir={run_dir}"), this_process())
+    training.train(compose_config(*overrides, f"run_dir={run_dir}"), this_process())
 
 
 @pytest.mark.parametrize("world_size", [1, 3])

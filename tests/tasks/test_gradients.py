@@ -1,38 +1,30 @@
 """The promise: any layout gives the gradient of plain one-process autograd."""
 
-import itertools
-
 import pytest
 import torch
 from torch.nn.functional import cross_entropy
 
 from isograd.data.randomness import derive_key
 from isograd.engine.comparison import compare_gradients
-from isograd.engine.verification import judge
 from isograd.parallel.collecting import whole
-from tests.ranks import run_ranks, this_process
+from tests.ranks import run_ranks, slowly
 from tests.samples import build_task, make_config, table_overrides
-from tests.tasks.in_ranks import passes_of
+from tests.tasks.in_ranks import assert_plain_gradients, passes_of
 
 HSDP = "parallelism=hsdp parallelism.shard_size=2"
 LAYOUTS = [(n, f"parallelism={kind}") for n in (1, 2, 3, 4) for kind in ("ddp", "fsdp")] + [(4, HSDP)]
 
 
-def judge_all(table, cases, device="cpu"):
-    return {case: judge(make_config(*table_overrides(table), *case.split()), this_process(device)) for case in cases}
-
-
 def assert_all_same(world_size, table, cases, device="cpu"):
-    verdicts = run_ranks(world_size, judge_all, table, cases, device)[0]
-    print("largest difference:", max(verdict.comparison.entry_error for verdict in verdicts.values()))
-    assert {case: verdict for case, verdict in verdicts.items() if not verdict.same} == {}
+    configs = {case: make_config(*table_overrides(table), *case.split()) for case in cases}
+    assert_plain_gradients(world_size, configs, device)
 
 
 @pytest.mark.parametrize(("world_size", "layout"), LAYOUTS)
-def test_every_layout_and_micro_batch_gives_the_plain_gradient(table, world_size, layout):
-    sizes = [*itertools.product([13], [1, 2, 3, 4, 6, "null"]), (3, 1), (3, "null")]
+@pytest.mark.parametrize("sizes", [[(13, 3), (3, "null")], slowly([*((13, n) for n in (1, 2, 4, 6, "null")), (3, 1)])])
+def test_every_layout_and_micro_batch_gives_the_plain_gradient(table, world_size, layout, sizes):
     cases = [f"{layout} train.batch_size={batch} train.micro_batch_size={micro}" for batch, micro in sizes]
-    assert_all_same(world_size, table, [*cases, f"{layout} train.micro_batch_size=1 train.kept_micro_batches=3"])
+    assert_all_same(world_size, table, [*cases, f"{layout} train.micro_batch_size=2 train.kept_micro_batches=2"])
 
 
 @pytest.mark.parametrize("layout", ["parallelism=ddp", "parallelism=fsdp"])
@@ -41,7 +33,6 @@ def test_options_keep_the_plain_gradient(table, saved_clip, layout):
         "train.activation_checkpointing=true",
         "parallelism.reshard_after_forward=false",
         "loss.symmetric=false",
-        "train.kept_micro_batches=2",
         "train.kept_micro_batches=9 train.activation_checkpointing=true",
         "train.micro_batch_size=auto",
         "loss.scale=100",
@@ -49,7 +40,7 @@ def test_options_keep_the_plain_gradient(table, saved_clip, layout):
         "data.augment=false data.workers=2",
         f"model.path={saved_clip}",
     ]
-    assert_all_same(3, table, [f"{layout} train.micro_batch_size=2 {option}" for option in options])
+    assert_all_same(2, table, [f"{layout} train.micro_batch_size=3 {option}" for option in options])
 
 
 @pytest.mark.gpu

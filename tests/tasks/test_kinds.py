@@ -15,7 +15,7 @@ from isograd.engine.optimizer import optimizer_factory
 from isograd.errors import IsogradError
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.encoders import text_overrides
-from tests.ranks import run_ranks, this_process
+from tests.ranks import run_ranks, slowly, this_process
 from tests.samples import build_task, exported_bytes, make_config, read_metrics, table_overrides
 from tests.tasks.in_ranks import judge_configs, passes_of, train_and_embed
 
@@ -51,13 +51,11 @@ def config_of(table, text_pairs, saved_clip, encoders):
     return build
 
 
-@pytest.mark.parametrize("layout", ["fsdp", "ddp train.activation_checkpointing=true"])
+@pytest.mark.parametrize("layout", [slowly("fsdp"), "ddp train.activation_checkpointing=true"])
 def test_every_loss_and_model_gives_the_plain_gradient_on_three_uneven_ranks(config_of, layout):
     configs = {case: config_of(case, f"parallelism={layout} train.micro_batch_size=3") for case in IMAGE_TEXT | TEXT}
     configs["an empty share"] = config_of("max, sigmoid, masked", f"parallelism={layout} train.batch_size=2")
-    verdicts = run_ranks(3, judge_configs, configs)[0]
-    print("largest difference:", max(verdict.comparison.entry_error for verdict in verdicts.values()))
-    assert {case: verdict for case, verdict in verdicts.items() if not verdict.same} == {}
+    assert_plain_gradients(3, configs)
 
 
 def test_exports_load_in_their_usual_tools_with_the_embeddings_that_training_saw(

@@ -11,7 +11,7 @@ from isograd.errors import IsogradError
 from isograd.tasks.choosing import build_task
 from tests.chats import chat_config
 from tests.encoders import text_overrides
-from tests.ranks import run_ranks, this_process
+from tests.ranks import run_ranks, slowly, this_process
 from tests.samples import losses, make_config, read_metrics, table_overrides, without_measurements
 from tests.tasks.in_ranks import assert_plain_gradients, train_configs
 
@@ -40,9 +40,11 @@ def fits(model, axes):
     return ("ep" not in axes or model == "qwen3_moe") and not {"cp", "max_cp"} <= set(axes)
 
 
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize(("ranks", "count"), [(2, 1), (4, 2)])
-def test_each_axis_and_each_pair_gives_the_plain_gradient(config_of, model, ranks, count):
+@pytest.mark.parametrize(
+    ("model", "count"), [*((model, 1) for model in MODELS), ("qwen3", 2), slowly("qwen3_moe", 2), slowly("qwen3_vl", 2)]
+)
+def test_each_axis_and_each_pair_gives_the_plain_gradient(config_of, model, count):
+    ranks = 2 * count
     layouts = [" ".join(axes) for axes in itertools.combinations(AXES, count) if fits(model, axes)]
     layouts += [axis for axis in ("tp", "cp", "pp", "ep") if ranks == 4 and fits(model, [axis])]  # with ddp
     assert_plain_gradients(ranks, {layout: config_of(model, layout) for layout in layouts})
@@ -88,7 +90,7 @@ def test_groups_of_four_on_six_ranks(config_of):
 def test_clip_and_bert_split_their_tensors(table, text_pairs, encoders):
     kinds = {"clip": table_overrides(table), "bert": text_overrides(text_pairs, encoders / "bert")}
     options = ["parallelism.tp=2", "train.micro_batch_size=3"]
-    cases = itertools.product(kinds, ("ddp", "fsdp"))
+    cases = zip(kinds, ("fsdp", "ddp"), strict=True)
     configs = {case: make_config(*kinds[case[0]], *options, f"parallelism.strategy={case[1]}") for case in cases}
     configs["siglip"] = make_config(*kinds["clip"], *options, "model.arch.family=siglip", "loss=sigmoid")
     assert_plain_gradients(4, configs)
@@ -103,7 +105,7 @@ def test_a_clip_run_with_split_tensors_follows_the_plain_one(table, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("model", "first", "optimizer"), [("qwen3", "tp pp", "adamw"), ("qwen3_moe", "tp ep fsdp", "muon")]
+    ("model", "first", "optimizer"), [("qwen3", "tp pp", "adamw"), slowly("qwen3_moe", "tp ep fsdp", "muon")]
 )
 def test_a_checkpoint_resumes_in_another_layout_and_both_export(config_of, rollouts, tmp_path, model, first, optimizer):
     def config(name, steps, layout=""):

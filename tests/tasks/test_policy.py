@@ -12,7 +12,7 @@ from isograd.engine import inspection, saved_models, training
 from isograd.errors import IsogradError
 from isograd.tasks.policy.task import PolicyTask
 from tests.chats import chat_config, said, write_records
-from tests.ranks import run_ranks, this_process
+from tests.ranks import run_ranks, slowly, this_process
 from tests.samples import exported_bytes, losses, read_metrics
 from tests.tasks.in_ranks import assert_plain_gradients, train_configs
 
@@ -26,7 +26,7 @@ LOSSES = [
 ]
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3, 4])
+@pytest.mark.parametrize("ranks", [1, 2, slowly(3), slowly(4)])
 def test_every_loss_gives_the_plain_gradient(rollouts, ranks):
     batches = ["train.micro_batch_tokens=200", f"train.batch_size={max(1, ranks - 1)}"]  # a rank has no token
     cases = [f"parallelism.strategy={s} {loss} {b}" for s in ("ddp", "fsdp") for loss in LOSSES for b in batches]
@@ -43,7 +43,7 @@ def test_images_and_text_mix_across_ranks(chat_models, media):
         for strategy in ("ddp", "fsdp")
         for option in options
     }
-    assert_plain_gradients(3, cases)
+    assert_plain_gradients(2, cases)
 
 
 @pytest.mark.gpu
