@@ -17,7 +17,7 @@ from tests.ranks import run_ranks
 from tests.sync.serving import serving
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-OF_OTHER_TESTS = ("make", "tensorboard", "torchrun", "srun", "sbatch", "isograd serve")
+OF_OTHER_TESTS = ("make", "tensorboard", "torchrun", "srun", "sbatch", "NPROC", "isograd serve")
 
 
 def blocks(page, language):
@@ -94,8 +94,7 @@ def test_a_pages_commands_run(page, table, text_pairs, rollouts, saved_clip, enc
 def test_every_link_in_the_manual_leads_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / (file or page.name)).exists(), (page, file)
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (page.parent / (file or page.name)).read_text(), re.MULTILINE)
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
                 page,
                 anchor,

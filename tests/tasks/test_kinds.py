@@ -17,7 +17,7 @@ from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.encoders import text_overrides
 from tests.ranks import run_ranks, slowly, this_process
 from tests.samples import build_task, exported_bytes, make_config, read_metrics, table_overrides
-from tests.tasks.in_ranks import judge_configs, passes_of, train_and_embed
+from tests.tasks.in_ranks import assert_plain_gradients, judge_configs, passes_of, train_and_embed
 
 IMAGE_TEXT = {
     "siglip": "model.path={root}/siglip loss=sigmoid data.max_length=9",
