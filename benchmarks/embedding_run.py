@@ -70,10 +70,10 @@ def main() -> int:
             f"optim.lr={RATE}",
         ]
         sides = {
-            "isograd": isograd_side(*ours),
+            "isograd": isograd_side(*ours, "train.micro_batch_size=32", "train.kept_micro_batches=16"),
             "sentence-transformers, defaults": Side([sys.executable, Path(__file__).absolute(), "--peer", file, 32]),
-            "sentence-transformers, mini-batch 128": Side(
-                [sys.executable, Path(__file__).absolute(), "--peer", file, 128]
+            "sentence-transformers, mini-batch 16": Side(
+                [sys.executable, Path(__file__).absolute(), "--peer", file, 16]
             ),
         }
         take_turns(sides, args.steps - 2, to_the_end=True)

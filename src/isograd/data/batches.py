@@ -67,16 +67,16 @@ class PairTransform:
         merge = epochs is None or not self.text_has_dropout
         rows = self.captions(texts, np.array(keys, np.int64), merge, roles)
         ids = self._ids(source, samples) if epochs is not None and (self.mask_same_text or self.mask_same_label) else ()
-        light = [dataclasses.replace(sample, pixels=None) for sample in samples]
+        light = [Sample(one.index, one.texts, None, one.anchor, one.negatives) for one in samples]
         return PairBatch(self._image_rows(samples), rows, light, skipped, *ids)
 
     def _image_rows(self, samples: Sequence[Sample]) -> Rows | None:
         if self.images is None:
             return None
         pixels = np.zeros((max(1, len(samples)), 3, self.images.side, self.images.side), np.uint8)
-        for row, sample in enumerate(samples):
+        for row, sample in zip(pixels.transpose(0, 2, 3, 1), samples, strict=False):
             assert sample.pixels is not None
-            pixels[row] = sample.pixels.transpose(2, 0, 1)
+            row[:] = sample.pixels
         return Rows({"pixels": torch.from_numpy(pixels)}, np.array([sample.index for sample in samples], np.int64))
 
     def _ids(self, source: Any, samples: Sequence[Sample]) -> tuple[Tensor, Tensor]:

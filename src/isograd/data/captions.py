@@ -11,6 +11,9 @@ from numpy.typing import NDArray
 
 from isograd.data.rows import Rows
 
+_MOST_KNOWN = 4096  # texts whose tokens are kept: a small set's, or the captions of classes
+_AT_ONCE = 1024
+
 
 @dataclass(frozen=True)
 class TextSettings:
@@ -27,6 +30,7 @@ class TextSettings:
 class CaptionTransform:
     def __init__(self, tokenizer: Any, settings: TextSettings) -> None:
         self._tokenizer = copy.deepcopy(tokenizer)  # calling it stores our settings, which must not be exported
+        self._known: dict[str, list[int]] = {}
         self._settings = settings
 
     def __call__(
@@ -64,6 +68,15 @@ class CaptionTransform:
 
     def tokens(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's ids, unpadded and never empty. One that spells a special token stays text."""
+        if len(self._known) > _MOST_KNOWN:
+            self._known = {}
+        known = self._known if len(texts) <= _MOST_KNOWN else {}
+        new = [text for text in dict.fromkeys(texts) if text not in known]
+        for start in range(0, len(new), _AT_ONCE):  # the tokenizer holds far more than the ids
+            known.update(zip(some := new[start : start + _AT_ONCE], self._encoded(some), strict=True))
+        return [known[text] for text in texts]
+
+    def _encoded(self, texts: Sequence[str]) -> list[list[int]]:
         rows = self._tokenizer(
             [text.lower() for text in texts] if self._settings.lower_case else list(texts),
             truncation=True,

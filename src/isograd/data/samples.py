@@ -22,7 +22,7 @@ class Skipped(NamedTuple):
         return f"{place}: {self.reason}"
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Sample:
     index: int
     texts: Sequence[str]  # captions or positives; in training, the one of this epoch

@@ -1,5 +1,6 @@
-"""One epoch's permutation, as a function of the position. It takes no memory, whatever the size."""
+"""One epoch's permutation, as a function of the position. A large source's takes no memory."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.typing import NDArray
 from isograd.data.randomness import Words, derive_key, scramble
 
 _ROUNDS = 6
+_HELD_WHOLE = 2**16  # a small source's steps are quick, and would notice the time
 _MIN_HALF_BITS = 4  # narrower halves shuffle unevenly
 _MIN_OPEN_BLOCKS, _MIN_BATCHES_APART = 4096, 4
 
@@ -30,6 +32,8 @@ class Shuffle:
         open_blocks = self.batch_size * max(_MIN_BATCHES_APART, -(-_MIN_OPEN_BLOCKS // self.batch_size))
         blocks = self.size // (self.block * self.batch_size) * self.batch_size
         if self.block == 1 or blocks < open_blocks:
+            if self.size <= _HELD_WHOLE:
+                return _whole_permutation(self.size, self.key)[positions]
             return _permute(positions, self.size, self.key)
 
         length, extra = divmod(self.size, blocks)
@@ -47,6 +51,11 @@ class Shuffle:
         # Blocks start elsewhere in each epoch, so that their samples get new partners.
         shift = derive_key(*self.key, "shift") % self.size
         return ((chosen * length + chosen * extra // blocks + depth + shift) % self.size).astype(np.int64)
+
+
+@functools.lru_cache(maxsize=16)
+def _whole_permutation(size: int, key: tuple[int | str, ...]) -> NDArray[np.int64]:
+    return _permute(np.arange(size), size, key)
 
 
 def _permute(positions: NDArray[np.int64], size: int, key: tuple[int | str, ...]) -> NDArray[np.int64]:

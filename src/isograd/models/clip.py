@@ -16,13 +16,12 @@ from isograd.data.sources import BadSample, Source, spread
 from isograd.errors import ConfigError
 from isograd.models.blueprint import Pretrained, read_tokenizer
 from isograd.models.encoders import SIGMOID_BIAS, EncoderBlueprint
+from isograd.models.pooled_layer import LEGACY_EOS
 from isograd.models.tokenizer import learn_tokenizer
 
 FAMILIES = ("clip", "siglip")
 CAPTIONS_FOR_TOKENIZER = 100_000
 SIGMOID_SCALE = 10.0  # where SigLIP starts
-
-_LEGACY_EOS = 2  # a config with this id pools at each row's highest token instead
 
 
 @dataclass(kw_only=True)
@@ -107,7 +106,7 @@ def _blueprint(
 def _ignores_padding(eos: int, tokenizer: Any) -> bool:
     """CLIP's attention is causal, so padding matters only if the pooled position can lie in it."""
     always_present, pad = tokenizer("")["input_ids"], tokenizer.pad_token_id
-    if eos == _LEGACY_EOS:
+    if eos == LEGACY_EOS:
         return pad <= max(always_present, default=0)
     if eos not in (*always_present, pad):
         raise ConfigError(

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.functional import normalize
 
 from isograd.data.transforms import pixel_statistics
+from isograd.models.pooled_layer import pooled_text, shorten_last_layer
 from isograd.models.pooling import pool
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
@@ -23,6 +24,11 @@ class Tower(nn.Module):
         self.projection = nn.Identity() if projection is None else projection
         self.pooling = pooling
         self.blocks = list(blocks_of(encoder))
+        self._is_shortened = False
+
+    def shorten(self) -> None:
+        """Spare the work that pooling would throw away."""
+        self._is_shortened = self.pooling == "pooler" and shorten_last_layer(self.encoder)
 
     @property
     def is_frozen(self) -> bool:
@@ -51,7 +57,8 @@ class ImageTower(Tower):
 
     def forward(self, pixels: Tensor) -> Tensor:
         """`pixels` are bytes, [n, 3, side, side]."""
-        return self._embed(self.encoder(pixel_values=(pixels - self.mean).div_(self.std)))
+        options = {"pooled_at": 0} if self._is_shortened else {}
+        return self._embed(self.encoder(pixel_values=(pixels - self.mean).div_(self.std), **options))
 
 
 class TextTower(Tower):
@@ -63,6 +70,8 @@ class TextTower(Tower):
 
     def forward(self, input_ids: Tensor, attention_mask: Tensor | None = None, pooled: Tensor | None = None) -> Tensor:
         """`pooled` marks the positions to pool, if those are not all that are attended to."""
+        if self._is_shortened and attention_mask is None:
+            return normalize(self.projection(pooled_text(self.encoder, input_ids.contiguous())).float())
         output = self.encoder(input_ids=input_ids.contiguous(), attention_mask=attention_mask, **self._options)
         return self._embed(output, attention_mask if pooled is None else pooled)
 

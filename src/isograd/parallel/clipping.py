@@ -1,5 +1,6 @@
 """Clip by the global gradient norm, for any mix of plain and sharded parameters."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -11,6 +12,8 @@ from torch.distributed.tensor import DTensor, Replicate
 from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from isograd.comm.groups import world_size
+
+_EXACT_ENOUGH = 2**14  # entries
 
 
 @torch.no_grad()
@@ -75,10 +78,12 @@ def _local_norm(tensors: list[Tensor], order: float) -> Tensor:
     tensors = [tensor for tensor in tensors if tensor.numel() > 0]  # an empty shard has no largest entry
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
-    if device.type == "cpu" or any(tensor.element_size() < 4 for tensor in tensors):
-        # The CPU's running float32 sum drifts with a tensor's size, and so would depend on the sharding.
-        wide = (tensor.to(torch.promote_types(tensor.dtype, torch.float64)) for tensor in tensors)
-        tensors = [torch.stack([torch.linalg.vector_norm(tensor, order).to(device) for tensor in wide])]
+    # The CPU's running float32 sum drifts with a tensor's size, and so would depend on the sharding.
+    widened = [tensor.element_size() < 4 or (tensor.is_cpu and tensor.numel() > _EXACT_ENOUGH) for tensor in tensors]
+    if any(widened):
+        wide = (t.to(torch.promote_types(t.dtype, torch.float64)) for t in itertools.compress(tensors, widened))
+        norms = torch.stack([torch.linalg.vector_norm(tensor, order).to(device) for tensor in wide])
+        tensors = [norms, *(tensor for tensor, is_wide in zip(tensors, widened, strict=True) if not is_wide)]
     return get_total_norm(tensors, order).double()
 
 

@@ -18,6 +18,7 @@ from isograd.launch.process import Process
 from isograd.models.assembly import assemble, fill_weights
 from isograd.models.blueprint import Saved, has_dropout
 from isograd.models.choosing import agree_on_blueprint
+from isograd.models.dropout import quicken_dropout
 from isograd.models.encoders import EncoderBlueprint
 from isograd.models.flops import flops_per_token
 from isograd.models.plans import encoder_shape, plan_of
@@ -52,6 +53,9 @@ class Encoders:
         self._flops = {side: flops_per_token(tower.blocks) for side, tower in plain.items()}
         self.tensor_styles: dict[nn.Module, str] = {}
         for side, tower in plain.items():
+            tower.shorten()
+            if device.type == "cpu" and not config.train.compile:
+                quicken_dropout(tower)
             plan = plan_of(tower.encoder, self.layout)
             self.tensor_styles |= plan.tensor_styles
             try:

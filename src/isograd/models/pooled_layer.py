@@ -1,0 +1,51 @@
+"""CLIP reads one position of its last layer. Of the others, that layer needs only the keys and values."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+LEGACY_EOS = 2  # a config with this id pools at each row's highest token instead
+
+
+def shorten_last_layer(encoder: Any) -> bool:
+    """Whether `encoder` now takes `pooled_at`, and then gives only that position."""
+    config = encoder.config
+    if config.model_type not in ("clip_text_model", "clip_vision_model") or config._attn_implementation != "sdpa":
+        return False
+    layer = encoder.encoder.layers[-1]
+    layer.forward = partial(_forward, layer, layer.forward)
+    return True
+
+
+def pooled_text(encoder: Any, input_ids: Tensor) -> Tensor:
+    """The text model's `pooler_output`, with no attention mask."""
+    marks = input_ids if encoder.eos_token_id == LEGACY_EOS else (input_ids == encoder.eos_token_id).int()
+    output = encoder.encoder(encoder.embeddings(input_ids=input_ids), is_causal=True, pooled_at=marks.argmax(1))
+    return encoder.final_layer_norm(output.last_hidden_state[:, 0])
+
+
+def _forward(
+    layer: Any,
+    whole: Callable[..., Tensor],
+    states: Tensor,
+    *args: Any,
+    pooled_at: Tensor | int | None = None,
+    **kwargs: Any,
+) -> Tensor:
+    if pooled_at is None:
+        return whole(states, *args, **kwargs)
+    attention, normed, mask = layer.self_attn, layer.layer_norm1(states), None
+    if isinstance(pooled_at, int):
+        own = states[:, pooled_at, None]
+    else:  # a text, whose attention is causal
+        own = states.gather(1, pooled_at.view(-1, 1, 1).expand(-1, 1, states.shape[2]))
+        mask = torch.arange(states.shape[1], device=states.device) <= pooled_at.view(-1, 1, 1, 1)
+    projected = attention.q_proj(layer.layer_norm1(own)), attention.k_proj(normed), attention.v_proj(normed)
+    query, key, value = (part.unflatten(2, (-1, attention.head_dim)).transpose(1, 2) for part in projected)
+    mixed = scaled_dot_product_attention(query, key, value, mask, attention.dropout if attention.training else 0.0)
+    own = own + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+    return own + layer.mlp(layer.layer_norm2(own))
