@@ -1,11 +1,13 @@
 """Sample, score, train and publish."""
 
+import contextlib
 import http.server
 import json
 import os
 import signal
 import statistics
 import threading
+from pathlib import Path
 
 import psutil
 import pytest
@@ -13,6 +15,7 @@ import pytest
 from isograd.engine import training
 from isograd.errors import IsogradError
 from isograd.sync import sampling
+from isograd.sync.calls import call
 from tests.end_to_end.commands import TRAIN, run
 from tests.ranks import run_ranks, this_process
 from tests.samples import exported_bytes, make_config, read_metrics
@@ -62,6 +65,30 @@ def test_sampling_runs_ahead_up_to_the_staleness(chat_models, tmp_path):
         options = [f"rollouts.workers=['{worker.url}']", "sync.every=2", "rollouts.max_staleness=2", "train.steps=6"]
         run_ranks(2, train_configs, [loop_config(tmp_path, *options, "parallelism.pp=2")])
     assert column(tmp_path, "staleness") == [0, 1, 2, 1, 2, 1]
+
+
+def first_byte_after_a_reset(record, url, folder, once):
+    with contextlib.suppress(FileExistsError):
+        Path(once).mkdir()
+        call(url, "/update_weights_from_disk", {"model_path": folder, "weight_version": "default"}, 60)
+    return first_byte(record)
+
+
+def test_a_worker_that_has_lost_its_weights_gets_them_again(chat_models, tmp_path, capsys):
+    with serving(chat_models / "qwen3", allowed_folders=(str(chat_models),)) as worker:
+        given = {"url": worker.url, "folder": chat_models / "qwen3", "once": tmp_path / "once"}
+        options = [
+            f"rollouts.workers=['{worker.url}']",
+            f"rollouts.reward._target_={__name__}.first_byte_after_a_reset",
+        ]
+        options += [
+            "sync.every=5",
+            "rollouts.concurrency=1",
+            *(f"+rollouts.reward.args.{k}='{v}'" for k, v in given.items()),
+        ]
+        training.train(loop_config(tmp_path / "run", *options), this_process())
+    assert "The weights are published again." in capsys.readouterr().out
+    assert column(tmp_path / "run", "ratio") == pytest.approx([1] * 5, abs=0.02)
 
 
 def test_the_trainer_saves_before_it_stops_for_a_dead_worker(chat_models, tmp_path):

@@ -27,7 +27,6 @@ def check_live(config: Config) -> None:
             f"must be at least {least}, sync.every - 1",
         ),
         (_SET_BY_US & own.request_args.keys(), "rollouts.request_args", f"cannot set {', '.join(sorted(_SET_BY_US))}"),
-        (sync.timeout_s * 2 > config.cluster.timeout_s, "sync.timeout_s", "must be at most half of cluster.timeout_s"),
     ]:
         if wrong:
             raise ConfigError(key, f"{key} {reason}.")

@@ -271,7 +271,13 @@ class SyncConfig:
     every: int | None = _key(
         1, "Live: publish the weights after this many steps. Null or 0: never.", at_least=0, chat=True
     )
-    timeout_s: float = _key(300.0, "Live: how long a worker may stall in a sync.", at_least=1, at_most=10**7, chat=True)
+    timeout_s: float = _key(
+        300.0,
+        "Live: how long a worker may stall in a sync, up to half of `cluster.timeout_s`.",
+        at_least=1,
+        at_most=10**7,
+        chat=True,
+    )
     bucket_mb: float = _key(256.0, "Live: weights per request. A larger tensor goes alone.", at_least=0.001, chat=True)
     backend: str | None = _key(None, "Live: null is NCCL between GPUs, else gloo.", choices=("nccl", "gloo"), chat=True)
 

@@ -33,6 +33,7 @@ class Sampler:
         self._api_key = api_key
         self._reward = reward_function(config)
         self._scoring = threading.Lock()  # a user's function need not be safe in threads
+        self._slots = threading.Semaphore(config.rollouts.concurrency)
         self.abandoned = threading.Event()
 
     def group(self, prompt: Mapping[str, Any], index: int, step: int, version: int | None) -> list[dict[str, Any]]:
@@ -61,7 +62,10 @@ class Sampler:
         for attempt in range(own.retries + 1):
             url = self._urls[(turn + attempt) % len(self._urls)]
             try:
-                reply = call(url, "/v1/chat/completions", body, own.timeout_s, self._api_key)
+                with self._slots:
+                    if self.abandoned.is_set():
+                        raise IsogradError("The run has ended.")
+                    reply = call(url, "/v1/chat/completions", body, own.timeout_s, self._api_key)
                 return _choices(reply, url, own.group_size, version)
             except WorkerError as error:
                 if error.status not in _PASSING:

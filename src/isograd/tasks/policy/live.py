@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from isograd.launch.signals import requested
 from isograd.launch.watchdog import note_progress
 from isograd.models.blueprint import Saved
 from isograd.sync import Publisher
+from isograd.sync.calls import started
 from isograd.sync.local_worker import LocalWorker
 from isograd.sync.sampling import Outdated, Sampler, reward_function
 from isograd.tasks.interface import StepReport
@@ -50,7 +51,6 @@ class LiveTask(PolicyTask):
         self._folder = Path(config.run_dir, "rollouts")
         self._worker: LocalWorker | None = None
         self._publisher: Publisher | None = None
-        self._pool = ThreadPoolExecutor(config.rollouts.concurrency, "sampling")
         self._sampler: Sampler | None = None
         self._ahead: dict[int, list[Future[Records | Skipped]]] = {}
         self._version: int | None = None
@@ -84,7 +84,6 @@ class LiveTask(PolicyTask):
     def close(self) -> None:
         if self._sampler:
             self._sampler.abandoned.set()
-        self._pool.shutdown(wait=False, cancel_futures=True)
         for part in (self._publisher, self._worker):
             if part:
                 part.close()
@@ -120,17 +119,20 @@ class LiveTask(PolicyTask):
         # NCCL refuses two ranks on one GPU.
         options = {"backend": "gloo" if own.starts_worker else config.sync.backend, "api_key": key}
         self._publisher = Publisher(
-            urls, timeout_s=config.sync.timeout_s, bucket_bytes=int(config.sync.bucket_mb * 2**20), **options
+            urls,
+            timeout_s=min(config.sync.timeout_s, config.cluster.timeout_s / 2),
+            bucket_bytes=int(config.sync.bucket_mb * 2**20),
+            **options,
         )
         if config.sync.every or own.starts_worker:
             self._publish(step - 1)
 
     def _publish(self, version: int) -> None:
         assert self._publisher is not None
-        started = time.perf_counter()
+        begun = time.perf_counter()
         with phase("communication"):
             self._publisher.publish(self.model, version, self.layout)
-        self._version, self._timings["time/sync"] = version, time.perf_counter() - started
+        self._version, self._timings["time/sync"] = version, time.perf_counter() - begun
 
     def _sampled(self, step: int, horizon: int) -> tuple[Records, list[Skipped]]:
         """A worker that has restarted gets the weights again, once a step."""
@@ -139,7 +141,7 @@ class LiveTask(PolicyTask):
                 if later not in self._ahead:
                     prompts = self._order.samples(later).tolist() if is_main() else []
                     self._ahead[later] = [
-                        self._pool.submit(self._group, index, later, self._version) for index in prompts
+                        started(partial(self._group, index, later, self._version)) for index in prompts
                     ]
             self._await([step])
             try:
