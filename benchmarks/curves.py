@@ -37,7 +37,7 @@ def picture(curves: dict[str, list[float]], largest: float) -> str:
 
     parts = ['<rect width="720" height="296" fill="white"/>']
     parts.append(
-        f'<text x="{LEFT}" y="20">The loss of clip_digits. The four curves differ by at most {largest:.0e}.</text>'
+        f'<text x="{LEFT}" y="20">The loss of clip_digits. The four curves differ by at most {largest:.1e}.</text>'
     )
     for loss in range(low, high + 1):
         parts.append(f'<path d="M{LEFT} {y(loss)}H{RIGHT}" stroke="#eee"/><text x="36" y="{y(loss) + 4}">{loss}</text>')

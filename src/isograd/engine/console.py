@@ -28,6 +28,8 @@ def logging_to(file: Path | None, console: bool) -> Iterator[None]:
     logger.propagate = False
     for client in ("httpx", "httpx2"):  # Hydra would print every request to the Hub
         logging.getLogger(client).setLevel(logging.WARNING)
+    # It would advise each rank on how a tensor that is sharded twice is gathered.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     handlers: list[logging.Handler] = [_Printer(logging.INFO) if console else logging.NullHandler()]
     if file is not None:
         handlers.append(logging.FileHandler(file, encoding="utf-8", errors="backslashreplace"))
