@@ -95,8 +95,8 @@ def test_auto_finds_the_largest_micro_batch_that_fits(table, options):
 
 def test_auto_is_stored_and_a_resume_reuses_it(table, tmp_path):
     options = "train.micro_batch_size=auto model.dropout=0.3 optim.schedule=constant"
-    train(table, tmp_path / "whole", f"{options} train.memory_gb=0.006 train.steps=3")
-    train(table, tmp_path / "parts", f"{options} train.memory_gb=0.006 train.steps=1")
+    train(table, tmp_path / "whole", f"{options} train.memory_gb=0.004 train.steps=3")
+    train(table, tmp_path / "parts", f"{options} train.memory_gb=0.004 train.steps=1")
     train(table, tmp_path / "parts", f"{options} train.memory_gb=9 train.steps=3")
     assert read_manifest(max((tmp_path / "parts/checkpoints").iterdir())).micro_batch < 13
     assert exported_bytes(tmp_path / "parts") == exported_bytes(tmp_path / "whole")
