@@ -16,6 +16,7 @@ from results import measured, target
 from turns import Side, isograd_side, take_turns
 
 ON_GPU = torch.cuda.is_available()
+CASES = {"short": (12, 1, [1.5, 1.1]), "two-ranks": (12, 2, [1.5, 1.1]), "full": (77, 1, [1.0, 1.0])}
 TUNED = ["--opt-kwargs", "fused=True", "--local-loss", "--gather-with-grad", "--ddp-static-graph"]
 
 
@@ -26,8 +27,7 @@ def open_clip_side(
     command = [
         sys.executable,
         *launcher * (ranks > 1),
-        "-m",
-        "open_clip_train.main",
+        Path(__file__).absolute().with_name("open_clip_trainer.py"),
         f"--model=local-dir:{folder}/theirs",
     ]
     command += [f"--train-data={shards}", f"--train-num-samples={SHARDS * SAMPLES_PER_SHARD}", "--log-every-n-steps=1"]
@@ -61,13 +61,16 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--batch", type=int, default=64)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         write_models(folder := Path(name))
-        short, full = write_shards(folder / "short", 6, 14), write_shards(folder / "full", 80, 80)
-        layouts = (1,) if torch.cuda.device_count() == 1 else (1, 2)
-        met = [compare(f"12 tokens, {ranks} rank(s)", folder, short, ranks, args, [1.5, 1.1]) for ranks in layouts]
-        met.append(compare("77 tokens, 1 rank", folder, full, 1, args, [1.0, 1.0]))
+        shards = {12: write_shards(folder / "short", 6, 14), 77: write_shards(folder / "full", 80, 80)}
+        met = [
+            compare(f"{tokens} tokens, {ranks} rank(s)", folder, shards[tokens], ranks, args, least)
+            for tokens, ranks, least in map(CASES.get, args.cases)
+            if not ON_GPU or ranks <= torch.cuda.device_count()
+        ]
     return 0 if all(met) else 1
 
 
