@@ -1,5 +1,6 @@
 """Memory and open files over 5,000 steps, with loader workers, evaluations and checkpoints. Linux only.
 
+Memory is the summed resident size, which other programs cannot change by sharing its pages.
 Exits non-zero if the last thousand steps hold more than the second thousand did.
 """
 
@@ -26,7 +27,7 @@ def main() -> int:
         while job.poll() is None:
             with contextlib.suppress(OSError, psutil.Error):
                 family = [job, *job.children(recursive=True)]
-                held = sum(p.memory_full_info().pss for p in family) / 1e6, sum(p.num_fds() for p in family)
+                held = sum(p.memory_info().rss for p in family) / 1e6, sum(p.num_fds() for p in family)
                 samples[metrics.read_bytes().count(b"\n") // 1000].append(held)
             time.sleep(0.5)
     if job.returncode != 0:
