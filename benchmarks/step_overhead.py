@@ -20,16 +20,14 @@ from isograd.config.schema import DataConfig
 from isograd.data import PairSource, Splits, read_digits
 
 BATCH = 128
+WORDS = "an old new big thin dark pale bold neat tall wide faint"  # three give more phrases than there are images
 
 
-class Numbered(PairSource):
+class Described(PairSource):
     def __init__(self, digits: PairSource) -> None:
         self.images = np.stack([digits.image(n) for n in range(len(digits))])
-        words = itertools.product(["an", "old", "new", "big", "thin", "dark", "pale"], repeat=3)
-        self.captions = [
-            f"{' '.join(own)} {digits.class_names[digits.label(n)]}"
-            for n, own in zip(range(len(digits)), itertools.cycle(words))
-        ]
+        phrases = map(" ".join, itertools.product(WORDS.split(), repeat=3))
+        self.captions = [f"{next(phrases)} {digits.class_names[digits.label(n)]}" for n in range(len(digits))]
 
     def __len__(self) -> int:
         return len(self.images)
@@ -42,7 +40,7 @@ class Numbered(PairSource):
 
 
 def read(config: DataConfig) -> Splits:
-    return Splits(Numbered(read_digits(config).train))
+    return Splits(Described(read_digits(config).train))
 
 
 def bare_loop(folder: str) -> None:
@@ -76,7 +74,7 @@ def main() -> int:
             "isograd": isograd_side(*ours, "train.steps=9999", "eval.every=0", PYTHONPATH=path),
             "A bare loop": Side([sys.executable, here, f"{folder}/export"]),
         }
-        take_turns(sides, rounds=21, steps=30)
+        take_turns(sides, rounds=61, steps=30)
     ours, bare = (
         measured(name, [1000 * seconds for seconds in side.step_seconds], "ms") for name, side in sides.items()
     )

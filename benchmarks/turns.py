@@ -52,6 +52,7 @@ class _Job:
         self._folder = tempfile.TemporaryDirectory()
         self._output = Path(self._folder.name, "output.txt")
         self._process: psutil.Popen | None = None
+        self._bytes_read = self._steps_seen = 0
 
     def run(self, steps: int | None, counted: bool) -> None:
         side, started, before = self._side, time.perf_counter(), self._steps()
@@ -81,8 +82,13 @@ class _Job:
         self._folder.cleanup()
 
     def _steps(self) -> int:
-        file = Path(self._folder.name, self._side.file)
-        return file.read_text(errors="replace").count(self._side.pattern) if file.exists() else 0
+        """Reads only what is new: this takes its time from the cores that are measured."""
+        with contextlib.suppress(FileNotFoundError), Path(self._folder.name, self._side.file).open("rb") as file:
+            file.seek(self._bytes_read)
+            lines = b"".join(file.read().rpartition(b"\n")[:2])
+            self._bytes_read += len(lines)
+            self._steps_seen += lines.count(self._side.pattern.encode())
+        return self._steps_seen
 
     def _to_all(self, action: str) -> list[psutil.Process]:
         if self._process is None or self._process.poll() is not None:

@@ -3,6 +3,7 @@
 import errno
 import os
 import traceback
+from collections.abc import Sequence
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -57,3 +58,7 @@ def in_plain_words(error: BaseException) -> BaseException:
 
 def one_line(text: object) -> str:
     return " ".join(str(text).split())
+
+
+def listed(items: Sequence[object], most: int = 32) -> str:
+    return ", ".join(map(str, items[:most])) + (f" and {len(items) - most} more" if len(items) > most else "")

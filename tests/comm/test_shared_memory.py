@@ -84,7 +84,7 @@ def test_data_that_shared_memory_cannot_hold_goes_to_a_mapped_file_with_a_notice
 def check_failures():
     with pytest.raises(IsogradError, match="cannot be shared"):
         comm.share_on_node(threading.Lock)
-    with pytest.raises(ZeroDivisionError if comm.is_main() else IsogradError, match="division by zero"):
+    with pytest.raises(IsogradError, match="division by zero"):
         comm.share_on_node(lambda: 1 / 0)
 
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from isograd import comm
 from isograd.comm.agreeing import outlasting_timeouts
+from isograd.errors import IsogradError
 from tests.comm.test_gathering import DTYPES, groups_of_this_rank
 from tests.ranks import run_ranks
 
@@ -147,7 +148,7 @@ def check_failures(folder):
         comm.reduce_dict({"x": "text" if rank else 1})
     with pytest.raises(TypeError, match="cannot be sent"):
         comm.broadcast_tree(unpicklable)
-    with pytest.raises(RuntimeError, match="failed on rank 1"):
+    with pytest.raises(IsogradError, match=r"(?s)Rank 1 failed.*cannot pickle"):
         comm.gather_through_disk(unpicklable if rank else 0, folder)
     comm.barrier()
 

@@ -16,7 +16,8 @@ def epochs_seen(configs, cached):
         epochs = [[], []]
         for number, batch in enumerate(task.batches(range(1, 2 * task.steps_per_epoch + 1))):
             levels = batch.images.inputs["pixels"][:, 0, 0, 0].tolist()
-            own = [(level, *sample.texts) for level, sample in zip(levels, batch.samples, strict=False)]
+            captions = map(task.splits.train.texts, batch.images.samples.tolist())
+            own = [(level, *texts) for level, texts in zip(levels, captions, strict=False)]
             epochs[number // task.steps_per_epoch] += [pair for part in comm.gather_objects(own) for pair in part]
         seen[name] = list(map(sorted, epochs))
     return seen

@@ -85,6 +85,15 @@ def test_an_optimiser_on_uneven_and_empty_shards_follows_one_process(table, tmp_
     assert three == pytest.approx(one, rel=1e-3)
 
 
+def train_with_adafactor(table, run_dir):
+    with pytest.raises(ConfigError, match="Adafactor cannot update sharded weights"):
+        train(table, run_dir, "parallelism=fsdp optim._target_=torch.optim.Adafactor optim.betas=null optim.eps=null")
+
+
+def test_an_optimiser_that_cannot_work_on_shards_is_named_on_every_rank(table, tmp_path):
+    run_ranks(2, train_with_adafactor, table, tmp_path)
+
+
 def test_a_rerun_is_bit_exact_with_dropout_and_augmentation_on(table, tmp_path):
     for workers in "02":
         options = f"train.steps=5 model.dropout=0.2 train.micro_batch_size=2 data.workers={workers}"

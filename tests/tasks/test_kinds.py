@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import PIL.Image
 import pytest
 import torch
@@ -115,7 +116,7 @@ def test_a_run_of_any_kind_resumes_exports_and_starts_another(config_of, tmp_pat
 
 def test_a_sentence_transformers_folder_gives_its_own_embeddings_from_the_start(config_of, encoders):
     task = ContrastiveTask(config_of("dense layer and prompts"), this_process())
-    batch = next(task.batches(range(1, 2)))
+    batch = task.encoders.transform(task.splits.train, np.arange(len(task.splits.train)), None)
     model, texts = SentenceTransformer(str(encoders / "sentence"), device="cpu"), [s.anchor for s in batch.samples]
     expected = model.encode_query(texts, normalize_embeddings=True, convert_to_tensor=True)
     same = (task.encoders.embed(batch)[0] - expected).abs().amax(dim=1) < 1e-5

@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 
 from isograd.data.chat import encode_rollouts
-from isograd.engine import inspection, saved_models, training
+from isograd.engine import evaluating, exporting, inspection, training
 from isograd.errors import IsogradError
 from isograd.tasks.policy.task import PolicyTask
 from tests.chats import chat_config, said, write_records
@@ -117,10 +117,10 @@ def test_a_run_learns_resumes_in_another_layout_and_exports_a_model_that_generat
     prompt = tokenizer.apply_chat_template(said("a"), add_generation_prompt=True, return_tensors="pt")
     assert model.generate(**prompt, min_new_tokens=3, max_new_tokens=3).shape[1] == prompt["input_ids"].shape[1] + 3
 
-    saved_models.export(tmp_path / "parts", None, tmp_path / "again/export", None, None)
+    exporting.export(tmp_path / "parts", None, tmp_path / "again/export", None, None)
     assert exported_bytes(tmp_path / "again") == exported_bytes(tmp_path / "parts")
     capsys.readouterr()
-    saved_models.evaluate(export, None, chat_config(rollouts, options), this_process())
+    evaluating.evaluate(export, None, chat_config(rollouts, options), this_process())
     assert json.loads(capsys.readouterr().out.splitlines()[-1])["eval/loss"] == pytest.approx(rows[-1]["eval/loss"])
 
 

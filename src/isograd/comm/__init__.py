@@ -5,10 +5,11 @@ from isograd.comm.gathering import GatherLayer, gather, gather_with_grad
 from isograd.comm.groups import barrier, consecutive_group, is_main, object_group, rank, world_size
 from isograd.comm.independent import IndependentGroup, open_rendezvous
 from isograd.comm.nodes import is_local_main, local_rank, local_size, node_group, share_authkey
-from isograd.comm.objects import gather_objects, gather_strings, gather_through_disk
+from isograd.comm.objects import gather_objects, gather_strings
 from isograd.comm.reducing import reduce_dict
 from isograd.comm.resources import free_cached_memory, free_port
 from isograd.comm.shared_memory import share_on_node
+from isograd.comm.through_disk import gather_through_disk
 from isograd.comm.trees import broadcast_tree, copy_to_device
 
 __all__ = [

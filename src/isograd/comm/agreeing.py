@@ -1,13 +1,15 @@
-"""Do something that may fail on one rank, so that every rank goes on or every rank raises."""
+"""Keep the ranks on one branch: whatever fails or is noticed on one, all go on or all raise."""
 
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
 from typing import TypeVar, cast
 
+import torch
+import torch.distributed as dist
 from torch.distributed import ProcessGroup
 
-from isograd.comm.groups import is_main, world_size
+from isograd.comm.groups import is_main, object_group, world_size
 from isograd.comm.objects import gather_objects
 from isograd.errors import IsogradError, describe, in_plain_words
 
@@ -50,3 +52,11 @@ def outlasting_timeouts() -> Iterator[None]:
 def on_main(action: Callable[[], T], group: ProcessGroup | None = None) -> T:
     """Call `action` on the first rank alone, and give every rank its result. Collective."""
     return cast(T, on_all_ranks(action if is_main(group) else lambda: None, group)[0])
+
+
+def highest(numbers: list[int]) -> list[int]:
+    """Each number's largest value on any rank. Collective, and no device is waited for."""
+    if world_size() == 1:
+        return numbers
+    dist.all_reduce(values := torch.tensor(numbers), dist.ReduceOp.MAX, object_group())
+    return values.tolist()

@@ -15,10 +15,10 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from isograd.comm.groups import barrier, is_main, rank, world_size
+from isograd.comm.agreeing import on_main
+from isograd.comm.groups import barrier, rank, world_size
 from isograd.comm.nodes import node_group, share_authkey
-from isograd.comm.objects import gather_objects
-from isograd.errors import IsogradError, describe
+from isograd.errors import IsogradError
 
 T = TypeVar("T")
 
@@ -63,20 +63,14 @@ def share_on_node(build: Callable[[], T]) -> Shared[T]:
     """
     share_authkey()
     group = node_group()
-    own: Shared[T] | None = None
-    tickets: list[bytes] | Exception = []
-    if is_main(group):
-        try:
-            own = _store(build())
-            tickets = [pickle.dumps(own) for _ in range(world_size(group) - 1)]  # each is good for one process
-        except Exception as error:
-            message = IsogradError(f"Rank {rank()} failed.\n{describe(error)}")
-            gather_objects(error if isinstance(error, IsogradError) else message, group)
-            raise
-    tickets = gather_objects(tickets, group)[0]
-    if isinstance(tickets, Exception):
-        raise tickets
-    shared = own or pickle.loads(tickets[rank(group) - 1])
+    own: list[Shared[T]] = []
+
+    def store() -> list[bytes]:
+        own.append(_store(build()))
+        return [pickle.dumps(own[0]) for _ in range(world_size(group) - 1)]  # each is good for one process
+
+    tickets = on_main(store, group)
+    shared = own[0] if own else pickle.loads(tickets[rank(group) - 1])
     barrier(group)  # the first rank must live until the others have its descriptor
     return shared
 

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 
 from isograd.commands.ranks import run_on_ranks
-from isograd.config.checks import check_bounds
+from isograd.config.bounds import check_bounds
 from isograd.config.schema import ClusterConfig, Config
 from isograd.launch.environment import process_from_environment
 

@@ -16,9 +16,8 @@ from isograd.engine.run_folder import RunFolder
 from isograd.engine.runs import read_config
 from isograd.errors import IsogradError
 
-_OUR_READERS = [
-    f"isograd.data.read_{name}" for name in ("files", "digits", "fashion_mnist", "wordnet", "drifting_squares")
-]
+_BUILT_IN = ("files", "digits", "fashion_mnist", "wordnet", "drifting_squares", "successors")
+_OUR_READERS = [f"isograd.data.read_{name}" for name in _BUILT_IN]
 
 
 def evaluate(arguments: Sequence[str]) -> None:
@@ -62,7 +61,7 @@ def evaluate(arguments: Sequence[str]) -> None:
 
 
 def _evaluate(folder: Path, step: str | None, config: Config) -> None:
-    run_on_ranks("isograd.engine.saved_models:evaluate", config, arguments=(folder, step))
+    run_on_ranks("isograd.engine.evaluating:evaluate", config, arguments=(folder, step))
 
 
 def _stored_config(candidates: list[Path]) -> dict[str, Any]:

@@ -20,8 +20,8 @@ def export(arguments: Sequence[str]) -> None:
     candidates = locate_model(folder := args.folder.expanduser().absolute(), args.step)
     if is_export(candidates[0]):
         raise IsogradError(f"{args.folder} has no checkpoint. {candidates[0]} is an export already.")
-    from isograd.engine import saved_models
+    from isograd.engine import exporting
 
     # It looks for the checkpoint again: a live run may have pruned this one during the import.
     out = args.out and args.out.expanduser().absolute()
-    saved_models.export(folder, args.step, out, args.dtype, args.lora, args.trust_remote_code)
+    exporting.export(folder, args.step, out, args.dtype, args.lora, args.trust_remote_code)

@@ -11,7 +11,7 @@ from omegaconf.errors import OmegaConfBaseException
 
 from isograd.config.building import explain, unknown_key
 from isograd.config.origins import config_files, with_origin
-from isograd.errors import IsogradError
+from isograd.errors import IsogradError, one_line
 
 HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeDecodeError, RecursionError, OSError)
 
@@ -19,7 +19,7 @@ HYDRA_ERRORS = (HydraException, OmegaConfBaseException, yaml.YAMLError, UnicodeD
 def explain_hydra_error(error: Exception, overrides: Sequence[str], folders: Sequence[Path]) -> IsogradError:
     message = str(error).strip()
     if isinstance(error, yaml.YAMLError):
-        return IsogradError(f"A config file is not valid YAML: {' '.join(message.split())}")
+        return IsogradError(f"A config file is not valid YAML: {one_line(message)}")
     if isinstance(error, RecursionError):
         return IsogradError("A config file is nested too deeply, or includes itself.")
     if isinstance(error, UnicodeDecodeError):

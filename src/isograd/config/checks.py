@@ -1,11 +1,10 @@
-"""Refuse values out of bounds, and combinations that cannot work."""
+"""Refuse combinations of settings that cannot work."""
 
 import math
-import operator
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from isograd.config.bounds import check_bounds
 from isograd.config.layouts import check_options
 from isograd.config.live import check_live
 from isograd.config.paths import is_hub_dataset, is_pattern
@@ -23,7 +22,6 @@ from isograd.config.schema import (
 )
 from isograd.errors import ConfigError
 
-_COMPARISONS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le, "below": operator.lt}
 _FOREIGN_OPTIONS = {"torch.optim.AdamW": ("momentum",), "torch.optim.SGD": ("betas", "eps")}
 
 
@@ -51,12 +49,6 @@ def check(config: Config) -> None:
     _check_data(config)
 
 
-def check_bounds(section: Any) -> None:
-    for key, value, definition in settings(section):
-        if value is not None:
-            _check_value(key, value, definition.metadata)
-
-
 def caption_limit(data: DataConfig, model_limit: int) -> int:
     """How many tokens of a caption are kept."""
     if data.max_length is not None and data.max_length > model_limit:
@@ -65,25 +57,6 @@ def caption_limit(data: DataConfig, model_limit: int) -> int:
             f"data.max_length={data.max_length} is over the model's {model_limit} positions. Lower it.",
         )
     return data.max_length or model_limit
-
-
-def _check_value(key: str, value: Any, bounds: Mapping[str, Any]) -> None:
-    if value == "" and not bounds.get("may_be_empty"):
-        raise ConfigError(key, f"{key} is empty. Give it a value.")
-    if "word" in bounds and isinstance(value, str):
-        if value != bounds["word"]:
-            raise ConfigError(key, f"{key}={value} must be a whole number, or {bounds['word']}.")
-        return
-    if "choices" in bounds and not set(value if isinstance(value, tuple) else [value]) <= set(bounds["choices"]):
-        raise ConfigError(key, f"{key}={value} is unknown. Use one of {', '.join(bounds['choices'])}.")
-    if "length" in bounds and len(value) != bounds["length"]:
-        raise ConfigError(key, f"{key}={list(value)} must hold {bounds['length']} numbers.")
-    for number in value if isinstance(value, tuple) else [value]:
-        if isinstance(number, float) and not math.isfinite(number):
-            raise ConfigError(key, f"{key}={value} must be finite.")
-        for name, holds in _COMPARISONS.items():
-            if name in bounds and not holds(number, bounds[name]):
-                raise ConfigError(key, f"{key}={value} must be {name.replace('_', ' ')} {bounds[name]}.")
 
 
 def _check_cluster(cluster: ClusterConfig) -> None:

@@ -3,7 +3,8 @@
 import numpy as np
 
 from isograd.config.schema import DataConfig
-from isograd.data.sources import LabelledImages, Splits, refuse_paths
+from isograd.data.opening import refuse_paths
+from isograd.data.sources import LabelledImages, Splits
 
 _NAMES = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine")
 _DARKEST = 16

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from isograd.config.schema import DataConfig
-from isograd.data.sources import LabelledImages, Splits, refuse_paths
+from isograd.data.opening import refuse_paths
+from isograd.data.sources import LabelledImages, Splits
 from isograd.errors import ConfigError, IsogradError
 
 DEBIAN_FOLDER = Path("/usr/share/datasets/fashion-mnist")

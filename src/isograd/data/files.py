@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import errno
 import hashlib
-import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,8 +21,6 @@ from isograd.errors import IsogradError, in_plain_words
 _IMAGES_IN_FINGERPRINT, _BYTES_IN_FINGERPRINT = 1000, 2**16
 # Any other error may pass, and a sample that is left out by chance would make the run depend on chance.
 _LASTING = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.EACCES, errno.ENAMETOOLONG, errno.ELOOP)
-
-log = logging.getLogger(__name__)
 
 
 def read_files(config: DataConfig) -> Splits:

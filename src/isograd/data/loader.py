@@ -28,6 +28,9 @@ class Loader:
     def prefetch(self, make: Callable[[int], T], numbers: range) -> Iterator[T]:
         """`make(n)` for each of `numbers`, in order. `make` is pure, so workers cannot change a result."""
         workers = min(self.workers, len(numbers))
+        if not (workers or self.pin_memory):  # a tiny model's step would notice the DataLoader
+            yield from map(make, numbers)
+            return
         # A forked worker needs no imports.
         start_method = self.start_method or ("fork" if sys.platform == "linux" else None)
         context = CheckedFork() if start_method == "fork" else start_method

@@ -42,6 +42,13 @@ class Rows:
             return values
         return values.index_select(0, self.row_of_sample.to(values.device, non_blocking=True))
 
+    def per_row(self, values: Tensor) -> Tensor:
+        """From one value per sample to their sum for each row: the transpose of `per_sample`."""
+        if self.row_of_sample is None:
+            return values
+        places = self.row_of_sample.to(values.device, non_blocking=True)
+        return values.new_zeros(len(self.samples), *values.shape[1:]).index_add_(0, places, values)
+
     def pin_memory(self) -> Self:
         return dataclasses.replace(
             self,

@@ -34,16 +34,17 @@ class Sample:
 @dataclass(frozen=True)
 class SampleReader:
     seed: int
-    to_pixels: Callable[[Image, int, int | None], Image] | None  # from an image, its index and its epoch. None: texts
+    to_pixels: Callable[[Image, int, int | None], Image | None] | None  # given an index and an epoch too. None: texts
 
     def __call__(
         self, source: Source, indices: Sequence[int] | np.ndarray, epochs: Sequence[int] | np.ndarray | None
     ) -> tuple[list[Sample], list[Skipped]]:
         """`epochs` is None in evaluation, which keeps all texts and has no augmentation."""
         samples, skipped = [], []
-        for place, index in enumerate(map(int, indices)):
+        of_each = [None] * len(indices) if epochs is None else np.asarray(epochs).tolist()
+        for index, epoch in zip(np.asarray(indices).tolist(), of_each, strict=True):
             try:
-                samples.append(self._read(source, index, None if epochs is None else int(epochs[place])))
+                samples.append(self._read(source, index, epoch))
             except BadSample as error:
                 skipped.append(Skipped(index, *source.origin(index), str(error)))
         return samples, skipped
@@ -61,6 +62,9 @@ class SampleReader:
 
 
 def _not_blank(texts: Sequence[str], index: int) -> list[str]:
-    if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
-        raise IsogradError(f"The reader gave {texts!r:.80} for sample {index}. Texts must be a list of strings.")
-    return [text for text in texts if text.strip()]
+    try:
+        if not isinstance(texts, str):
+            return list(filter(str.strip, texts))
+    except TypeError:
+        pass
+    raise IsogradError(f"The reader gave {texts!r:.80} for sample {index}. Texts must be a list of strings.")

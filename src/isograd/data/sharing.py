@@ -2,13 +2,15 @@
 
 from concurrent.futures import Future
 from functools import partial
+from typing import Any
 
 from isograd.comm import is_main, node_group
 from isograd.comm.agreeing import outlasting_timeouts
 from isograd.comm.shared_memory import Shared, Unshareable, share_on_node
 from isograd.config.schema import FILES_READER, DataConfig
 from isograd.config.targets import search_working_directory
-from isograd.data.sources import Source, Splits, open_splits
+from isograd.data.opening import open_splits
+from isograd.data.sources import Source, Splits
 from isograd.data.views import View
 from isograd.errors import ConfigError
 
@@ -43,16 +45,14 @@ class _SharedSource(View):
     """Pickles as a file descriptor, so that spawned workers map the data too."""
 
     def __init__(self, shared: Shared[Splits], part: int) -> None:
-        self._shared = shared
-        self._part = part
-        self.class_names, self.class_prompts = self._source.class_names, self._source.class_prompts
-        self.shares = getattr(self._source, "shares", None)
-
-    @property
-    def _source(self) -> Source:
-        source = self._shared.value[self._part]
+        source = shared.value[part]
         assert source is not None
-        return source
+        self._shared, self._part, self._source = shared, part, source
+        self.class_names, self.class_prompts = source.class_names, source.class_prompts
+        self.shares = getattr(source, "shares", None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _SharedSource, (self._shared, self._part)
 
     def __len__(self) -> int:
         return len(self._source)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from isograd.config.schema import DataConfig
+from isograd.data.opening import refuse_paths
 from isograd.data.rollouts import Rollouts
-from isograd.data.sources import Splits, refuse_paths
+from isograd.data.sources import Splits
 
 
 def read_successors(config: DataConfig) -> Splits:

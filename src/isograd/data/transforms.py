@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import cv2
 import numpy as np
@@ -112,4 +112,4 @@ def _as_rgb(image: Any, sample: int) -> Image:
             f"The reader gave sample {sample} as {image.dtype} {list(image.shape)}. "
             "An image must be uint8, [height, width, 3] or [height, width]."
         )
-    return np.asarray(cv2.cvtColor(image, cv2.COLOR_GRAY2RGB), np.uint8) if image.ndim == 2 else image
+    return cast(Image, cv2.cvtColor(image, cv2.COLOR_GRAY2RGB)) if image.ndim == 2 else image

@@ -8,8 +8,9 @@ import numpy as np
 
 from isograd.config.schema import DataConfig
 from isograd.data.index import cache_folder
+from isograd.data.opening import refuse_paths
 from isograd.data.rollouts import Rollouts
-from isograd.data.sources import Splits, refuse_paths
+from isograd.data.sources import Splits
 from isograd.disk import hidden_beside
 from isograd.errors import IsogradError
 

@@ -8,8 +8,9 @@ import pyarrow as pa
 
 from isograd.config.schema import DataConfig
 from isograd.data.formats.text_files import read_lines
+from isograd.data.opening import refuse_paths
 from isograd.data.randomness import derive_key
-from isograd.data.sources import Splits, TextPairSource, refuse_paths
+from isograd.data.sources import Splits, TextPairSource
 from isograd.errors import ConfigError, IsogradError
 
 DEBIAN_FOLDER = Path("/usr/share/wordnet")

@@ -6,10 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-import torch.distributed as dist
-
-from isograd.comm import gather_objects, is_main, object_group, world_size
+from isograd.comm import gather_objects, is_main
+from isograd.comm.agreeing import highest
 from isograd.config.schema import Config
 from isograd.data.samples import Skipped
 from isograd.engine.checkpoints.manifest import Progress
@@ -32,10 +30,8 @@ class BadSamples:
 
     def admit(self, step: int, own: Sequence[Skipped]) -> int:
         """How many samples the step has left. Collective."""
-        total, size = torch.tensor(len(own)), self.config.train.batch_size
-        if world_size() > 1:
-            dist.all_reduce(total, group=object_group())
-        if total == 0:
+        size = self.config.train.batch_size
+        if highest([len(own)]) == [0]:
             return size
         skipped = [bad for of_rank in gather_objects(own) for bad in of_rank]
         self.count += len(skipped)

@@ -6,6 +6,7 @@ import os
 import shutil
 import textwrap
 import threading
+import time
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -20,12 +21,13 @@ from torch.nn.functional import interpolate
 from torch.utils.tensorboard import SummaryWriter
 
 from isograd.config.schema import Config, settings
-from isograd.errors import NoRoom, in_plain_words
+from isograd.errors import NoRoom, in_plain_words, one_line
 from isograd.tasks.interface import Preview
 
 _SHEET_COLUMNS, _SHEET_ROWS = 4, 3
 _PICTURE, _CELL_WIDTH, _CELL_HEIGHT = 128, 176, 188  # pixels
 _THUMBNAIL = 32
+_HANDOVER_S = 1.0
 _EVENT_FILES = "events.out.tfevents.*"
 
 
@@ -33,6 +35,8 @@ class Board:
     def __init__(self, folder: Path, config: Config, first_step: int, kept: Mapping[str, int]) -> None:
         """`kept` is `event_sizes` from before `first_step` was recorded."""
         self._folder = folder
+        self._waiting: list[tuple[Mapping[str, float], float]] = []  # rows, with their times
+        self._handed_over = 0.0
         self._outer_hook, threading.excepthook = threading.excepthook, self._on_thread_error
         _cut_back(folder, first_step, kept)
         # A TensorBoard that is running has read the later steps already, and forgets them at this mark.
@@ -43,31 +47,29 @@ class Board:
             self._writer.file_writer.add_summary(hparams_pb(values, trial_id=config.run_dir))
 
     def record(self, row: Mapping[str, float]) -> None:
-        """In one event: one for each value would take a tenth of a tiny model's step."""
-        summary = Summary()
-        for name, value in row.items():
-            if name != "step" and math.isfinite(value):
-                summary.value.add(tag=name, simple_value=value)
-        if self._writer.file_writer is not None:
-            self._writer.file_writer.add_summary(summary, int(row["step"]))
+        """Quick steps are handed over together: waking the writer's thread would slow each."""
+        self._waiting.append((row, time.time()))
+        if time.monotonic() > self._handed_over + _HANDOVER_S:
+            self._hand_over()
 
     def show(self, preview: Preview, step: int, project: bool) -> None:
+        self._hand_over()  # events stay in the order of their steps
         shown = min(len(preview.captions), _SHEET_COLUMNS * _SHEET_ROWS)
         if preview.images is not None:
             sheet = _contact_sheet(preview, preview.images[:shown])
             self._writer.add_image("samples/best_captions", sheet, step, dataformats="HWC")
-        asked = [f"{_one_line(anchor)}\n    " for anchor in preview.anchors] if preview.anchors else [""] * shown
+        asked = [f"{one_line(anchor)}\n    " for anchor in preview.anchors] if preview.anchors else [""] * shown
         # The sheet's font knows only Latin letters, and cuts long captions.
-        answers = zip(asked[:shown], map(_one_line, preview.best_captions), preview.captions, strict=False)
+        answers = zip(asked[:shown], map(one_line, preview.best_captions), preview.captions, strict=False)
         listing = "\n".join(
-            f"{number:2}. {anchor}best: {best}\n    true: {_one_line(true)}"
+            f"{number:2}. {anchor}best: {best}\n    true: {one_line(true)}"
             for number, (anchor, best, true) in enumerate(answers, 1)
         )
         self._writer.add_text("samples/captions", f"<pre>{html.escape(listing)}</pre>", step)
         if project:
             self._writer.add_embedding(
                 preview.embeddings,
-                metadata=[_one_line(caption) for caption in preview.anchors or preview.captions],
+                metadata=[one_line(caption) for caption in preview.anchors or preview.captions],
                 label_img=None
                 if preview.images is None
                 else interpolate(preview.images / 255, _THUMBNAIL, mode="area"),
@@ -76,14 +78,26 @@ class Board:
             )
 
     def event_sizes(self) -> dict[str, int]:
+        self._hand_over()
         self._writer.flush()
         return {file.name: file.stat().st_size for file in self._folder.glob(_EVENT_FILES)}
 
     def close(self) -> None:
         try:
+            self._hand_over()
             self._writer.close()
         finally:
             threading.excepthook = self._outer_hook
+
+    def _hand_over(self) -> None:
+        rows, self._waiting, self._handed_over = self._waiting, [], time.monotonic()
+        for row, recorded in rows:
+            summary = Summary()  # one event for all of a step's values
+            for name, value in row.items():
+                if name != "step" and math.isfinite(value):
+                    summary.value.add(tag=name, simple_value=value)
+            if self._writer.file_writer is not None:
+                self._writer.file_writer.add_summary(summary, int(row["step"]), recorded)
 
     def _on_thread_error(self, failure: threading.ExceptHookArgs) -> None:
         """The writer's next call raises the same error, and that one is put in words."""
@@ -115,10 +129,6 @@ def _contact_sheet(preview: Preview, images: torch.Tensor) -> np.ndarray:
         sheet.paste(picture.resize((_PICTURE, _PICTURE), PIL.Image.Resampling.BOX), (left, top))
         best = preview.best_captions[n]
         colour = "darkgreen" if best == preview.captions[n] else "firebrick"
-        text = textwrap.fill(f"{n + 1}. {_one_line(best)}", width=27, max_lines=3, placeholder="...")
+        text = textwrap.fill(f"{n + 1}. {one_line(best)}", width=27, max_lines=3, placeholder="...")
         pen.multiline_text((left, top + _PICTURE + 3), text, fill=colour, font=font, spacing=2)
     return np.array(sheet)
-
-
-def _one_line(text: str) -> str:
-    return " ".join(text.split())

@@ -12,8 +12,9 @@ from rich.text import Text
 from isograd.config.schema import Config
 from isograd.data.chat.encoding import UNKNOWN_STEP, Row, Span
 from isograd.data.chat.vocabulary import Vocabulary
+from isograd.data.opening import open_splits
 from isograd.data.samples import Skipped
-from isograd.data.sources import BadSample, RolloutSource, open_splits
+from isograd.data.sources import BadSample, RolloutSource
 from isograd.engine.checkpoints.reading import open_initial_model
 from isograd.engine.console import logging_to
 from isograd.errors import IsogradError

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim import Optimizer
 
-from isograd.comm import gather_objects, object_group, world_size
+from isograd.comm import world_size
+from isograd.comm.agreeing import highest
 from isograd.config.schema import Config
 from isograd.engine.bad_samples import BadSamples
 from isograd.engine.checkpoints.manifest import Progress
 from isograd.engine.checkpoints.saving import Checkpoints
-from isograd.engine.optimizer import learning_rate
+from isograd.engine.optimizer import learning_rate, step_optimizer
 from isograd.engine.profiling import Profiler
 from isograd.engine.recorder import Recorder
 from isograd.errors import Halt, IsogradError
@@ -70,7 +70,7 @@ class Loop:
         except Halt as halt:
             if progress is None:
                 raise
-            if number := max(gather_objects(requested())):  # the signal may be what has ended a worker
+            if number := highest([requested()])[0]:  # the signal may be what has ended a worker
                 return self._stopped(number, progress)
             self._save(progress)
             raise IsogradError(f"{halt} Step {progress.step} is saved.") from halt
@@ -123,7 +123,7 @@ class Loop:
         if math.isfinite(grad_norm := self.task.clip_gradient(self.config.optim.clip_norm).item()):
             for group in self.optimizer.param_groups:
                 group["lr"] = learning_rate(self.config.optim, step, self.total_steps, group["peak_lr"])
-            self.optimizer.step()
+            step_optimizer(self.optimizer, self.config.optim)
             self.task.after_update()
         else:
             log.warning("Step %d is skipped: its gradient is not finite.", step)
@@ -155,15 +155,12 @@ class Loop:
 
     def _heed_requests(self, progress: Progress) -> None:
         """If any rank has got a signal, all save and stop. A save that has failed raises here, on all at once."""
-        news = torch.tensor([requested(), self.checkpoints.writer.failed, self.profiler.waiting_percent()])
-        if world_size() > 1:
-            dist.all_reduce(news, dist.ReduceOp.MAX, object_group())
-        stop, failed, waiting = news.tolist()
+        stop, failed, waiting = highest([requested(), self.checkpoints.writer.failed, self.profiler.waiting_percent()])
         self.profiler.tell_of_waiting(waiting)
         if failed:
             self.checkpoints.writer.finish()
         if stop:
-            self._save(progress)
+            self._save(progress)  # here, before the step's row is recorded
             raise _Interrupted(stop)
 
 

@@ -59,6 +59,18 @@ def optimizer_factory(config: OptimConfig) -> OptimizerFactory:
     return build
 
 
+def step_optimizer(optimizer: Optimizer, config: OptimConfig) -> None:
+    try:
+        optimizer.step()
+    except RuntimeError as error:
+        if "Sharding propagation failed" not in str(error):
+            raise
+        raise ConfigError(
+            "optim._target_",
+            f"optim._target_={config._target_} cannot update sharded weights. Choose another, or parallelism=ddp.",
+        ) from error
+
+
 def learning_rate(config: OptimConfig, step: int, total_steps: int, peak: float | None = None) -> float:
     """Steps count from 1. Decay would reach 0 just after the last step, so that every step trains."""
     peak = config.lr if peak is None else peak

@@ -13,7 +13,7 @@ from isograd.config.building import unescaped
 from isograd.config.changes import flatten
 from isograd.engine.metrics_file import last_values
 from isograd.engine.run_folder import FORMAT_VERSION, RunFolder
-from isograd.errors import IsogradError
+from isograd.errors import IsogradError, one_line
 
 MAX_FILE_BYTES = 2**24
 _DEFAULT_OBJECTIVES = ("eval/zero_shot_top1", "eval/image_to_text_recall_at_1", "eval/recall_at_1", "eval/loss", "loss")
@@ -70,7 +70,7 @@ def _read_mapping(file: Path, parse: Any) -> dict[str, Any]:
             raise ValueError("it holds no keys")
         _check_size(content)
     except (OSError, ValueError, yaml.YAMLError, RecursionError) as error:
-        raise IsogradError(f"{file} cannot be read: {' '.join(str(error).split())}.") from error
+        raise IsogradError(f"{file} cannot be read: {one_line(error)}.") from error
     return content
 
 

@@ -31,6 +31,7 @@ from isograd.engine.provenance import describe_run
 from isograd.engine.recorder import recording
 from isograd.engine.run_folder import RunFolder, outcome_of
 from isograd.errors import ConfigError, IsogradError
+from isograd.launch.allocator import keep_freed_memory
 from isograd.launch.process import Process
 from isograd.launch.requeue import requeue_if_due
 from isograd.launch.signals import Stopped, deferring
@@ -96,6 +97,8 @@ class _Run:
 
         resumed = checkpoint.manifest if checkpoint else None
         micro_batch = fit_micro_batch(task, config, resumed.micro_batch if resumed else None)
+        if self._process.device == "cpu":
+            keep_freed_memory()
         until_unlocked.enter_context(deferring())
         with recording(folder, config, total_steps, resumed, self._process.is_main) as recorder:
             checkpoints = Checkpoints(

@@ -7,12 +7,11 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from isograd.errors import IsogradError
+from isograd.errors import IsogradError, listed
 from isograd.launch.environment import job_identity
 from isograd.launch.process import Process
 
 _LINGER_S = 2.0
-_MOST_NAMED = 32
 
 
 def meet(process: Process, timeout_s: float, store_socket: socket.socket | None) -> dist.Store:
@@ -71,9 +70,8 @@ def _await_server(process: Process, timeout_s: float, address: str) -> None:
 
 
 def _who_is_missing(store: dist.Store, world_size: int, address: str, timeout_s: float) -> str:
-    missing = [str(rank) for rank in range(world_size) if not store.check([f"arrived/{rank}"])]
-    more = f" and {len(missing) - _MOST_NAMED} more" if len(missing) > _MOST_NAMED else ""
+    missing = [rank for rank in range(world_size) if not store.check([f"arrived/{rank}"])]
     return (
         f"The rendezvous at {address} failed after {timeout_s:g} s: "
-        f"rank(s) {', '.join(missing[:_MOST_NAMED])}{more} of {world_size} did not arrive."
+        f"rank(s) {listed(missing)} of {world_size} did not arrive."
     )

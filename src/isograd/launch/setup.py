@@ -3,7 +3,7 @@
 import multiprocessing
 import os
 
-from isograd.config.checks import check_bounds
+from isograd.config.bounds import check_bounds
 from isograd.config.schema import ClusterConfig
 from isograd.launch.environment import process_from_environment
 from isograd.launch.process import Process

@@ -13,7 +13,7 @@ from typing import Any
 import submitit
 
 from isograd.config.schema import ClusterConfig
-from isograd.errors import ConfigError, IsogradError, describe
+from isograd.errors import ConfigError, IsogradError, describe, one_line
 from isograd.launch.environment import in_srun_step, under_torchrun
 from isograd.launch.lifetime import exit_rank, tell_launcher_by
 from isograd.launch.requeue import restarts
@@ -71,7 +71,7 @@ def submit(calls: Sequence[Callable[[], object]], cluster: ClusterConfig, logs: 
     except OSError as error:
         raise ConfigError("run_dir", f"{logs} cannot be written: {error.strerror}.") from error
     except submitit.core.utils.FailedJobError as error:
-        reason = " ".join(str(error).split())
+        reason = one_line(error)
         if "partition" in reason:
             raise ConfigError(
                 "cluster.partition", f"Slurm refuses cluster.partition={cluster.partition}: {reason}"

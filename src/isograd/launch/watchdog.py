@@ -17,7 +17,7 @@ from pathlib import Path
 import torch.distributed as dist
 
 from isograd.disk import write_whole
-from isograd.errors import IsogradError
+from isograd.errors import IsogradError, listed
 from isograd.launch.lifetime import abort
 from isograd.launch.process import Process
 
@@ -25,7 +25,6 @@ from isograd.launch.process import Process
 _PATIENCE, _REPORTING = 0.8, 0.15
 _LONGEST_TICK_S = 5.0
 _FRAMES = 25
-_MOST_NAMED = 32
 
 _progress = threading.Event()
 
@@ -114,13 +113,13 @@ class _Watchdog:
     def _blame(self, reports: dict[int, _Report]) -> str:
         if silent := [rank for rank in range(self.process.world_size) if rank not in reports]:
             return (
-                f"Rank {_listed(silent)} does not answer: it is frozen, or its machine is gone. "
+                f"Rank {listed(silent)} does not answer: it is frozen, or its machine is gone. "
                 f"If it could write its stack, that is at the end of {self.logs / f'rank{silent[0]}.log'}."
             )
         late = late_ranks({rank: report.collectives for rank, report in reports.items()})
         shown = (late or [0])[0]
         return (
-            f"{f'Rank {_listed(late)} has stalled' if late else 'No rank is behind the others'}; "
+            f"{f'Rank {listed(late)} has stalled' if late else 'No rank is behind the others'}; "
             f"all stacks are in {self.logs / 'stall'}. cluster.timeout_s sets this limit.\n"
             f"Rank {shown} on {reports[shown].host} stands at:\n{reports[shown].stack.rstrip()}"
         )
@@ -146,8 +145,3 @@ def _collectives_entered() -> dict[str, int]:
                 backend = group._get_backend(device)
                 entered[f"{group.group_name}/{device.type}"] = backend._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return entered
-
-
-def _listed(ranks: list[int]) -> str:
-    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-    return ", ".join(map(str, ranks[:_MOST_NAMED])) + more

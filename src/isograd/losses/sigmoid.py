@@ -11,7 +11,7 @@ from torch.nn.functional import softplus
 
 from isograd.comm.groups import world_size
 from isograd.losses.candidates import Pairing, as_scalar, gather_candidates
-from isograd.losses.tiles import negative_logit_tiles
+from isograd.losses.tiles import negative_logit_tiles, row_products
 
 # Smaller terms are far below rounding, and would become denormals, which are very slow on CPUs.
 _LOWEST_LOGIT = -55.0
@@ -45,7 +45,7 @@ class _TiledSigmoid(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, scale: Tensor, bias: Tensor, pairing: Pairing, grads: bool) -> Tensor:
         wants_a, wants_b, wants_scale = (grads and wanted for wanted in ctx.needs_input_grad[:3])
         with torch.autocast(a.device.type, enabled=False):
-            positive = torch.linalg.vecdot(a, b[pairing.own]) * scale + bias
+            positive = row_products(a, b[pairing.own]) * scale + bias
             total, weight = softplus(-positive).sum(), -torch.sigmoid(-positive)
             # With G the loss's gradient for the logits, these become G @ b, G.T @ a and the sum of G.
             pull_a, pull_b, pull_bias = weight[:, None] * b[pairing.own], torch.zeros_like(b), weight.sum()
@@ -61,7 +61,7 @@ class _TiledSigmoid(torch.autograd.Function):
                     pull_b[columns].addmm_(weights.T, a[rows])
         if world_size(pairing.group) > 1:
             dist.all_reduce(total, group=pairing.group)
-        pull_scale = (pull_a * a).sum()
+        pull_scale = row_products(pull_a, a).sum()
         ctx.save_for_backward(pull_a.mul_(scale), pull_b.mul_(scale), pull_scale, pull_bias)
         ctx.factor = pairing.grad_factor / pairing.pairs
         return total / pairing.pairs

@@ -12,7 +12,7 @@ from torch.distributed import ProcessGroup
 
 from isograd.comm.groups import world_size
 from isograd.losses.candidates import Pairing, as_scalar, gather_candidates
-from isograd.losses.tiles import negative_logit_tiles
+from isograd.losses.tiles import negative_logit_tiles, row_products
 
 # Logits are kept in base 2, whose exponential is the cheaper one.
 _LOG_2 = math.log(2)
@@ -100,7 +100,7 @@ class _TiledSoftmax(torch.autograd.Function):
     def forward(ctx: Any, a: Tensor, b: Tensor, scale: Tensor, symmetric: bool, pairing: Pairing) -> Tensor:
         own, group = pairing.own, pairing.group
         with torch.autocast(a.device.type, enabled=False):
-            positive = torch.linalg.vecdot(a, b[own]) * (scale / _LOG_2)
+            positive = row_products(a, b[own]) * (scale / _LOG_2)
             by_row = _Softmax(positive, positive.clone(), a.new_zeros(len(a)))
             lowest = b.new_full((len(b),), torch.finfo(b.dtype).min)
             by_column = _Softmax(b.new_zeros(len(b)), lowest, b.new_zeros(len(b)))
@@ -153,7 +153,7 @@ class _TiledSoftmax(torch.autograd.Function):
                     pull_b[columns].addmm_(weights.T, a[rows])
 
         upstream = grads[0] * factor
-        grad_scale = (pull_a * a).sum() * upstream if wants_scale else None
+        grad_scale = row_products(pull_a, a).sum() * upstream if wants_scale else None
         grad_a = pull_a.mul_(upstream * scale) if wants_a else None
         grad_b = pull_b.mul_(upstream * scale) if wants_b else None
         return grad_a, grad_b, grad_scale, None, None

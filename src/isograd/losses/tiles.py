@@ -11,6 +11,7 @@ from isograd.losses.candidates import Pairing
 # Rows and columns. A CPU tile must stay in cache; an accelerator's must outlast a kernel launch.
 CPU_TILE = (1024, 2048)
 ACCELERATOR_TILE = (4096, 8192)
+_ROWS_AT_ONCE = 8192
 
 
 class Tile(NamedTuple):
@@ -47,3 +48,10 @@ def _share_an_id(row_ids: Tensor, column_ids: Tensor) -> Tensor:
         for of_columns in column_ids.masked_fill(column_ids < 0, -2).T:
             shared |= of_rows[:, None] == of_columns
     return shared
+
+
+def row_products(a: Tensor, b: Tensor) -> Tensor:
+    """The dot product of each pair of rows, with no temporary of their size."""
+    if len(a) <= _ROWS_AT_ONCE:
+        return torch.linalg.vecdot(a, b)
+    return torch.cat([*map(torch.linalg.vecdot, a.split(_ROWS_AT_ONCE), b.split(_ROWS_AT_ONCE))])

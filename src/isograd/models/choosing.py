@@ -9,9 +9,10 @@ from isograd.config.schema import Config
 from isograd.data.sources import Source
 from isograd.errors import ConfigError, IsogradError
 from isograd.models import clip, paired
-from isograd.models.blueprint import Blueprint, Saved, loading, read_config
+from isograd.models.blueprint import Blueprint, Saved
 from isograd.models.language_model import read_language_model
 from isograd.models.new_language_model import new_language_model
+from isograd.models.settings import loading, read_config
 from isograd.models.text_encoder import read_text_encoder
 
 

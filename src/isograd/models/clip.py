@@ -14,9 +14,10 @@ from isograd.config.schema import Config, TowerConfig
 from isograd.data.captions import TextSettings
 from isograd.data.sources import BadSample, Source, spread
 from isograd.errors import ConfigError
-from isograd.models.blueprint import Pretrained, read_tokenizer
+from isograd.models.blueprint import Pretrained
 from isograd.models.encoders import SIGMOID_BIAS, EncoderBlueprint
 from isograd.models.pooled_layer import LEGACY_EOS
+from isograd.models.settings import read_tokenizer
 from isograd.models.tokenizer import learn_tokenizer
 
 FAMILIES = ("clip", "siglip")

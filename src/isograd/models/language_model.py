@@ -22,7 +22,8 @@ from isograd.config.checks import caption_limit
 from isograd.config.schema import Config
 from isograd.data.formats.text_files import read_lines
 from isograd.errors import ConfigError, IsogradError, one_line
-from isograd.models.blueprint import Blueprint, Pretrained, position_limit, read_config, require_fitting
+from isograd.models.blueprint import Blueprint, Pretrained
+from isograd.models.settings import position_limit, read_config, require_fitting
 from isograd.models.towers import BATCH_NORMS, blocks_of
 
 

@@ -10,13 +10,12 @@ from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key, revert_weight_conversion
 
-from isograd.errors import IsogradError
+from isograd.errors import IsogradError, listed
 from isograd.models.fused_weights import Fusion
 from isograd.models.weight_files import Stored
 from isograd.parallel.storage import names_by_tensor
 
 _ONCE_PERSISTENT = (r"(^|\.)position_ids$", r"rotary_emb\.inv_freq$")  # buffers that older releases saved
-_MOST_NAMED = 5
 _STACKED: list[tuple[str, int | None]] = [("MergeModulelist", 0)]
 
 
@@ -91,7 +90,7 @@ def as_stored(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> Iterat
 
 def some_of(names: Iterable[str]) -> str:
     names = sorted(names)
-    return f"{len(names)} weight(s): {', '.join(names[:_MOST_NAMED])}{' and more' * (len(names) > _MOST_NAMED)}"
+    return f"{len(names)} weight(s): {listed(names, most=5)}"
 
 
 def _renamed(model: nn.Module, stored_names: Iterable[str]) -> dict[str, str]:

@@ -7,9 +7,9 @@ from tokenizers import pre_tokenizers
 
 from isograd.config.schema import Config
 from isograd.errors import ConfigError
-from isograd.models.blueprint import require_fitting, with_dropout
 from isograd.models.language_model import LanguageBlueprint, auto_class_of, language_blueprint
 from isograd.models.overrides import new_config
+from isograd.models.settings import require_fitting, with_dropout
 
 _MEDIA_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",

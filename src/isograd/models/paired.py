@@ -15,18 +15,12 @@ from isograd.config.schema import Config
 from isograd.data.captions import TextSettings
 from isograd.errors import IsogradError
 from isograd.models import paired_model, pooling
-from isograd.models.blueprint import (
-    Pretrained,
-    loading,
-    position_limit,
-    read_config,
-    read_tokenizer,
-    usual_length,
-)
+from isograd.models.blueprint import Pretrained
 from isograd.models.encoders import EncoderBlueprint
 from isograd.models.new_weights import drawn_like, idle_pooler
 from isograd.models.paired_model import PairedConfig, PairedModel, width_of
 from isograd.models.sentence_folder import read_recipe
+from isograd.models.settings import loading, position_limit, read_config, read_tokenizer, usual_length
 from isograd.models.weight_files import WeightFiles, find_weight_files
 
 MODEL_TYPES = (PairedConfig.model_type, VisionTextDualEncoderConfig.model_type)

@@ -1,6 +1,5 @@
 """Clip by the global gradient norm, for any mix of plain and sharded parameters."""
 
-import itertools
 from collections import defaultdict
 from collections.abc import Iterable
 
@@ -13,7 +12,7 @@ from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from isograd.comm.groups import world_size
 
-_EXACT_ENOUGH = 2**14  # entries
+_EXACT_ENOUGH, _ROW = 2**14, 2**10  # entries
 
 
 @torch.no_grad()
@@ -78,13 +77,17 @@ def _local_norm(tensors: list[Tensor], order: float) -> Tensor:
     tensors = [tensor for tensor in tensors if tensor.numel() > 0]  # an empty shard has no largest entry
     if not tensors:
         return torch.zeros((), dtype=torch.float64, device=device)
-    # The CPU's running float32 sum drifts with a tensor's size, and so would depend on the sharding.
-    widened = [tensor.element_size() < 4 or (tensor.is_cpu and tensor.numel() > _EXACT_ENOUGH) for tensor in tensors]
-    if any(widened):
-        wide = (t.to(torch.promote_types(t.dtype, torch.float64)) for t in itertools.compress(tensors, widened))
-        norms = torch.stack([torch.linalg.vector_norm(tensor, order).to(device) for tensor in wide])
-        tensors = [norms, *(tensor for tensor, is_wide in zip(tensors, widened, strict=True) if not is_wide)]
-    return get_total_norm(tensors, order).double()
+    return get_total_norm([_summarised(tensor, order) for tensor in tensors], order).double()
+
+
+def _summarised(tensor: Tensor, order: float) -> Tensor:
+    """A tensor of the same norm, in which the sum cannot drift with the size, and so with the sharding."""
+    wide = torch.float32 if tensor.element_size() < 4 else None
+    if tensor.numel() <= _EXACT_ENOUGH or not tensor.is_cpu:  # the CPU keeps one running sum
+        return torch.linalg.vector_norm(tensor, order, dtype=wide) if wide else tensor
+    flat, rest = tensor.flatten(), tensor.numel() % _ROW
+    rows = torch.linalg.vector_norm(flat[rest:].view(-1, _ROW), order, dim=1, dtype=wide)
+    return torch.linalg.vector_norm(torch.cat([flat[:rest].abs(), rows]).double(), order).to(rows.dtype)
 
 
 def _norm_over_ranks(norm: Tensor, order: float, group: ProcessGroup) -> Tensor:

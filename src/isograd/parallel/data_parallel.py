@@ -13,6 +13,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 from torch.nn.parallel import DistributedDataParallel
 
+from isograd.comm.agreeing import highest
 from isograd.parallel.layout import Layout
 from isograd.timing import switch_to
 
@@ -34,13 +35,15 @@ class DataParallel:
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
         """Wraps a forward pass, and again its backward pass. After the `last`, gradients are global sums."""
-        # On a CPU, clearing a whole table's gradient for a few rows costs as much as a layer. The last pass's
-        # gradient is dense, and so is the sum.
+        # On a CPU, clearing a whole table's gradient for a few rows costs as much as a layer. DDP needs the last
+        # pass's to be dense.
         for table in self._tables:
             table.sparse = not last and table.weight.is_cpu
         yield
         for table in self._tables:
             table.sparse = False
+            if (grad := table.weight.grad) is not None and grad.is_sparse:
+                table.weight.grad = grad.to_dense()  # a sum of sparse ones would keep a row for every token
 
     def before_backward(self, last: bool) -> None:
         """In place of `accumulating`, for a backward pass that a pipeline runs."""
@@ -110,9 +113,7 @@ class Sharded(DataParallel):
 
     def passes_needed(self, own_passes: int) -> int:
         # Every pass gathers weights, so a rank that ran fewer would leave the others waiting.
-        passes = torch.tensor(own_passes)
-        dist.all_reduce(passes, dist.ReduceOp.MAX)
-        return int(passes)
+        return highest([own_passes])[0]
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:

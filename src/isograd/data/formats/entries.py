@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from isograd.config.schema import ColumnsConfig
 from isograd.data.decoding import MAX_FILE_BYTES
-from isograd.errors import ConfigError
+from isograd.errors import ConfigError, one_line
 
 MAX_TEXT_CHARACTERS = 2**17
 MAX_TEXTS = 1024  # captions or negatives of one sample
@@ -115,7 +115,7 @@ class Wanted:
 
 
 def plain_name(name: str) -> str:
-    return " ".join(name.split()).casefold()
+    return one_line(name).casefold()
 
 
 def _image(value: Any, line: int) -> tuple[str, bytes | None]:

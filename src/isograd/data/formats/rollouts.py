@@ -7,7 +7,7 @@ from typing import Any
 
 from isograd.data.chat.records import naming, parse_record, prompt_of
 from isograd.data.formats.entries import Entry
-from isograd.data.formats.json_lines import parse_object
+from isograd.data.formats.json_lines import judged_objects
 from isograd.data.formats.text_files import read_lines
 from isograd.data.sources import BadSample
 from isograd.errors import IsogradError
@@ -15,30 +15,18 @@ from isograd.errors import IsogradError
 MAX_RECORD_CHARACTERS = 2**27  # a record may hold a video
 
 _DECODER = json.JSONDecoder(strict=False)
-_LINES_TO_JUDGE_BY = 50  # if none of the first has messages, it is the file that is wrong
 
 
 def read_rollout_lines(file: Path) -> Iterator[Entry]:
-    refusals: list[str] | None = []  # None once a line has fitted
-    for number, line in enumerate(read_lines(file, MAX_RECORD_CHARACTERS), 1):
-        if refusals and len(refusals) == _LINES_TO_JUDGE_BY:
-            break
-        if not line.strip():
-            continue
-        try:
-            record = parse_object(line, _DECODER)
-        except ValueError as error:
-            if refusals is not None:
-                refusals.append(f"line {number}: {error}. JSON Lines has one whole object on each line, and no array")
-            yield Entry(number, problem=f"{_id_in(line)}{error}")
-            continue
-        if refusals is not None and "messages" not in record:
-            refusals.append(f'line {number} has no "messages". Its keys are: {", ".join(record)[:300]}')
+    def require(record: dict[str, Any], line: int) -> None:
+        if "messages" not in record:
+            raise IsogradError(f'{file}, line {line} has no "messages". Its keys are: {", ".join(record)[:300]}.')
+
+    for number, line, record in judged_objects(file, read_lines(file, MAX_RECORD_CHARACTERS), require, _DECODER):
+        if isinstance(record, ValueError):
+            yield Entry(number, problem=f"{_id_in(line)}{record}")
         else:
-            refusals = None
-        yield rollout_entry(number, record, line.strip())
-    if refusals:
-        raise IsogradError(f"{file}, {refusals[0]}.")
+            yield rollout_entry(number, record, line.strip())
 
 
 def rollout_entry(line: int, record: dict[str, Any], text: str | None = None) -> Entry:

@@ -17,7 +17,8 @@ from isograd.timing import phase
 
 @dataclass(frozen=True)
 class FirstPass:
-    embeddings: Tensor  # a leaf, on which the loss leaves its gradient
+    embeddings: Tensor  # one per sample: a leaf, on which the loss leaves its gradient
+    rows: Rows
     kept: list[Tensor]  # the last micro-batches' embeddings, with their graphs
     to_replay: list[MicroBatch]
     dropout_key: int
@@ -37,7 +38,7 @@ class CachingTower:
     def first_pass(self, rows: Rows, dropout_key: int) -> FirstPass:
         """Embed `rows`. The last micro-batches keep their graphs, so a share that fits is never replayed."""
         if self.frozen:
-            return FirstPass(self._embed_rows(rows), [], [], dropout_key)
+            return FirstPass(self.embed(rows), rows, [], [], dropout_key)
         micro_batches = self._micro_batches(rows)
         to_replay, kept = micro_batches[: -self.kept], []
         with torch.no_grad():
@@ -45,8 +46,9 @@ class CachingTower:
         for number, micro_batch in enumerate(micro_batches[len(to_replay) :], len(to_replay) + 1):
             with self.parallel.accumulating(last=number == len(micro_batches) and not to_replay):
                 kept.append(self._forward(micro_batch, dropout_key))
-        embeddings = torch.cat([*cached, *(part.detach() for part in kept)]).requires_grad_()
-        return FirstPass(embeddings, kept, to_replay, dropout_key)
+        by_row = torch.cat([*cached, *(part.detach() for part in kept)])
+        del cached
+        return FirstPass(rows.per_sample(by_row).requires_grad_(), rows, kept, to_replay, dropout_key)
 
     def backpropagate(self, first: FirstPass) -> None:
         """Carry the gradient on `first.embeddings` into the parameters, and sum it over the ranks."""
@@ -54,7 +56,7 @@ class CachingTower:
             return
         assert first.embeddings.grad is not None
         count = len(first.to_replay)
-        grads = first.embeddings.grad.split(
+        grads = first.rows.per_row(first.embeddings.grad).split(
             [*(micro_batch.size for micro_batch in first.to_replay), *map(len, first.kept)]
         )
         with self.parallel.accumulating(last=not count), phase("backward"):
@@ -65,16 +67,13 @@ class CachingTower:
 
     def embed(self, rows: Rows) -> Tensor:
         """One embedding per sample, with dropout off."""
-        return rows.per_sample(self._embed_rows(rows))
+        with self._evaluating():
+            return rows.per_sample(torch.cat([self._forward(one, 0) for one in self._micro_batches(rows)]))
 
     def run_plainly(self, inputs: dict[str, Tensor]) -> Tensor:
         """In float32, with dropout off."""
         with self._evaluating():
             return self.parallel.module(**inputs)
-
-    def _embed_rows(self, rows: Rows) -> Tensor:
-        with self._evaluating():
-            return torch.cat([self._forward(micro_batch, 0) for micro_batch in self._micro_batches(rows)])
 
     @contextmanager
     def _evaluating(self) -> Iterator[None]:

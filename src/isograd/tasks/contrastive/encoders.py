@@ -16,12 +16,13 @@ from isograd.data.transforms import ImageTransform
 from isograd.errors import ConfigError, IsogradError, one_line
 from isograd.launch.process import Process
 from isograd.models.assembly import assemble, fill_weights
-from isograd.models.blueprint import Saved, has_dropout
+from isograd.models.blueprint import Saved
 from isograd.models.choosing import agree_on_blueprint
 from isograd.models.dropout import quicken_dropout
 from isograd.models.encoders import EncoderBlueprint
 from isograd.models.flops import flops_per_token
 from isograd.models.plans import encoder_shape, plan_of
+from isograd.models.settings import has_dropout
 from isograd.parallel.layout import build_layout
 from isograd.parallel.plan import parallelize
 from isograd.tasks.contrastive.caching import CachingTower
@@ -85,7 +86,7 @@ class Encoders:
         }
         patch = getattr(getattr(self.blueprint.config, "vision_config", None), "patch_size", None)
         if images and isinstance(patch, int):
-            tokens["vision"] = len(batch.samples) * (images.side // patch) ** 2
+            tokens["vision"] = batch.size * (images.side // patch) ** 2
         return sum(tokens.values()), sum(count * self._flops[side] for side, count in tokens.items())
 
     def largest_rows(self, count: int) -> list[tuple[CachingTower, Rows]]:

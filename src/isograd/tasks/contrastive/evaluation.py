@@ -114,7 +114,7 @@ class Evaluator:
         for batch in self._batches(source, _some_of(source, _PREVIEW_SAMPLES)):
             queries, matches, _ = self.encoders.embed(batch)
             firsts = np.cumsum([0, *(len(sample.texts) for sample in batch.samples)])[:-1].tolist()
-            pixels = [gather(batch.images.inputs["pixels"][: len(batch.samples)], group=group)] if batch.images else []
+            pixels = [gather(batch.images.inputs["pixels"][: batch.size], group=group)] if batch.images else []
             parts.append([gather(queries, group=group), gather(matches[firsts], group=group), *pixels])
             shown += [
                 pair for own in gather_objects([(s.anchor, s.texts[0]) for s in batch.samples], group) for pair in own

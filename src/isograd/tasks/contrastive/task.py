@@ -24,6 +24,7 @@ from isograd.launch.process import Process
 from isograd.losses import sigmoid_contrastive, softmax_contrastive
 from isograd.models.blueprint import Saved
 from isograd.parallel.tensor import settle_gradients
+from isograd.tasks.contrastive.caching import FirstPass
 from isograd.tasks.contrastive.encoders import Encoders
 from isograd.tasks.contrastive.evaluation import Evaluator, score_names
 from isograd.tasks.inputs import NO_EVALUATION, agreed_fingerprint
@@ -75,27 +76,28 @@ class ContrastiveTask(Task):
     def accumulate_gradient(self, batch: PairBatch, step: int) -> StepReport:
         towers = {"image": (self.image_tower, batch.images), "text": (self.text_tower, batch.texts)}
         passes = {
-            name: (tower, rows, tower.first_pass(rows, derive_key(self._config.seed, name, step)))
+            name: tower.first_pass(rows, derive_key(self._config.seed, name, step))
             for name, (tower, rows) in towers.items()
             if tower and rows
         }
-        embeddings = {name: rows.per_sample(first.embeddings) for name, (_, rows, first) in passes.items()}
         extras = {"scale": self.model.logit_scale.exp().reshape(())}
         if self._config.loss.kind == "sigmoid":
             extras["bias"] = self.model.logit_bias.clone().reshape(())
         with phase("loss"):
-            loss = self._loss(batch.split(embeddings.get("image"), embeddings["text"]), extras, batch)
+            loss = self._loss(passes, extras, batch)
             # This stops at the embeddings, so the loss's collectives and the towers' come in one order on all ranks.
             loss.backward()
-        for tower, _, first in passes.values():
-            tower.backpropagate(first)
+            loss = loss.detach()  # its graph holds the embeddings
+        for name, (tower, _) in towers.items():
+            if tower and name in passes:
+                tower.backpropagate(passes.pop(name))
         work = torch.tensor(self.encoders.work_in(batch), dtype=torch.float64)
         with phase("communication"):
             if self.layout.data_size > 1:
                 for sums in (work, *(p.grad for p in self.model.parameters(recurse=False) if p.requires_grad)):
                     dist.all_reduce(sums, group=self.layout.data)
             settle_gradients(self.model, self.encoders.tensor_styles, self.layout)
-        return StepReport(loss.detach(), {name: value.detach() for name, value in extras.items()}, *work.tolist())
+        return StepReport(loss, {name: value.detach() for name, value in extras.items()}, *work.tolist())
 
     def set_micro_batch(self, size: int) -> str:
         for tower in filter(None, (self.image_tower, self.text_tower)):
@@ -122,8 +124,9 @@ class ContrastiveTask(Task):
     def plain_gradient(self, model: nn.Module) -> tuple[float, dict[str, Tensor]]:
         return plain_gradient(self._config, self.splits.train, self.encoders.blueprint, model)
 
-    def _loss(self, embeddings: Sequence[Tensor], extras: dict[str, Tensor], batch: PairBatch) -> Tensor:
+    def _loss(self, passes: dict[str, FirstPass], extras: dict[str, Tensor], batch: PairBatch) -> Tensor:
         config, losses = self._config.loss, []
+        embeddings = batch.split(passes["image"].embeddings if "image" in passes else None, passes["text"].embeddings)
         for dim in config.dims or [None]:
             a, b, negatives = embeddings if dim is None else (normalize(rows[:, :dim]) for rows in embeddings)
             options: dict[str, Any] = {"negatives": negatives, "ids": batch.ids, "negative_ids": batch.negative_ids}

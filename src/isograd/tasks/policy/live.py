@@ -4,12 +4,13 @@ import dataclasses
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from torch import Tensor, nn
 
 from isograd.comm import is_main, rank, world_size
@@ -17,7 +18,7 @@ from isograd.comm.agreeing import on_all_ranks, on_main
 from isograd.config.schema import Config
 from isograd.data.chat.records import naming, prompt_of
 from isograd.data.chat.shares import Share
-from isograd.data.order import Order
+from isograd.data.order import Order, share_of
 from isograd.data.rollouts import Rollouts
 from isograd.data.samples import Skipped
 from isograd.data.sources import BadSample
@@ -182,12 +183,11 @@ class LiveTask(PolicyTask):
         return records, [bad for bad in groups if isinstance(bad, Skipped)] * self._config.rollouts.group_size
 
     def _share(self, records: Records, skipped: list[Skipped]) -> Share:
-        count = len(records)
-        share = self._encoded(records, range(count * rank() // world_size(), count * (rank() + 1) // world_size()))
+        share = self._encoded(records, share_of(np.arange(len(records)), rank(), world_size()).tolist())
         share.skipped.extend(skipped if is_main() else ())
         return share
 
-    def _encoded(self, records: Records, numbers: range) -> Share:
+    def _encoded(self, records: Records, numbers: Sequence[int]) -> Share:
         source = Rollouts(records, self._source.media_root(0))
         return self.runner.reader.share(source, numbers, self._uses_advantages)
 
