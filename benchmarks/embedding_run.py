@@ -71,6 +71,7 @@ def main() -> int:
         ]
         sides = {
             "isograd": isograd_side(*ours, "train.micro_batch_size=32", "train.kept_micro_batches=16"),
+            "isograd, one micro-batch kept": isograd_side(*ours, "train.micro_batch_size=32"),
             "sentence-transformers, defaults": Side([sys.executable, Path(__file__).absolute(), "--peer", file, 32]),
             "sentence-transformers, mini-batch 16": Side(
                 [sys.executable, Path(__file__).absolute(), "--peer", file, 16]
@@ -79,7 +80,7 @@ def main() -> int:
         take_turns(sides, args.steps - 2, to_the_end=True)
     for name, side in sides.items():
         measured(f"A step: {name}, {side.peak_mb:,.0f} MB", side.step_seconds)
-    ours, defaults, _ = (measured(f"The run: {name}", [side.total_seconds]) for name, side in sides.items())
+    ours, _, defaults, _ = (measured(f"The run: {name}", [side.total_seconds]) for name, side in sides.items())
     return 0 if target("The run's speed over its defaults", defaults / ours, at_least=2.3) else 1
 
 

@@ -53,5 +53,5 @@ def _share_an_id(row_ids: Tensor, column_ids: Tensor) -> Tensor:
 def row_products(a: Tensor, b: Tensor) -> Tensor:
     """The dot product of each pair of rows, with no temporary of their size."""
     if len(a) <= _ROWS_AT_ONCE:
-        return torch.linalg.vecdot(a, b)
-    return torch.cat([*map(torch.linalg.vecdot, a.split(_ROWS_AT_ONCE), b.split(_ROWS_AT_ONCE))])
+        return (a * b).sum(1)  # autocast would lower `vecdot`
+    return torch.cat([*map(row_products, a.split(_ROWS_AT_ONCE), b.split(_ROWS_AT_ONCE))])

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import dropout
 
 LEGACY_EOS = 2  # a config with this id pools at each row's highest token instead
 
@@ -38,14 +38,18 @@ def _forward(
 ) -> Tensor:
     if pooled_at is None:
         return whole(states, *args, **kwargs)
-    attention, normed, mask = layer.self_attn, layer.layer_norm1(states), None
+    attention, normed = layer.self_attn, layer.layer_norm1(states)
     if isinstance(pooled_at, int):
         own = states[:, pooled_at, None]
-    else:  # a text, whose attention is causal
+    else:
         own = states.gather(1, pooled_at.view(-1, 1, 1).expand(-1, 1, states.shape[2]))
-        mask = torch.arange(states.shape[1], device=states.device) <= pooled_at.view(-1, 1, 1, 1)
     projected = attention.q_proj(layer.layer_norm1(own)), attention.k_proj(normed), attention.v_proj(normed)
-    query, key, value = (part.unflatten(2, (-1, attention.head_dim)).transpose(1, 2) for part in projected)
-    mixed = scaled_dot_product_attention(query, key, value, mask, attention.dropout if attention.training else 0.0)
-    own = own + attention.out_proj(mixed.transpose(1, 2).flatten(2))
+    query, key, value = (part.unflatten(2, (-1, attention.head_dim)) for part in projected)
+    # For one query, plain products are quicker than an attention kernel.
+    scores = (query * attention.scale * key).sum(3, keepdim=True)  # [rows, positions, heads, 1]
+    if not isinstance(pooled_at, int):  # a text, whose attention is causal
+        is_later = torch.arange(states.shape[1], device=states.device) > pooled_at[:, None]
+        scores = scores.masked_fill(is_later[..., None, None], -torch.inf)
+    weights = dropout(scores.softmax(1), attention.dropout, attention.training)
+    own = own + attention.out_proj((weights * value).sum(1, keepdim=True).flatten(2))
     return own + layer.mlp(layer.layer_norm2(own))

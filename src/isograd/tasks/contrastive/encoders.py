@@ -21,6 +21,7 @@ from isograd.models.choosing import agree_on_blueprint
 from isograd.models.dropout import quicken_dropout
 from isograd.models.encoders import EncoderBlueprint
 from isograd.models.flops import flops_per_token
+from isograd.models.patches import quicken_patches
 from isograd.models.plans import encoder_shape, plan_of
 from isograd.models.settings import has_dropout
 from isograd.parallel.layout import build_layout
@@ -57,6 +58,7 @@ class Encoders:
             tower.shorten()
             if device.type == "cpu" and not config.train.compile:
                 quicken_dropout(tower)
+                quicken_patches(tower)
             plan = plan_of(tower.encoder, self.layout)
             self.tensor_styles |= plan.tensor_styles
             try:
