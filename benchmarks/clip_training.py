@@ -16,7 +16,12 @@ from results import measured, target
 from turns import Side, isograd_side, take_turns
 
 ON_GPU = torch.cuda.is_available()
-CASES = {"short": (12, 1, [1.5, 1.1]), "two-ranks": (12, 2, [1.5, 1.1]), "full": (77, 1, [1.0, 1.0])}
+CASES = {
+    "short": (12, 1, [1.5, 1.1]),
+    "short-two-ranks": (12, 2, [1.5, 1.1]),
+    "full": (77, 1, [1.0, 1.0]),
+    "full-two-ranks": (77, 2, [1.0, 1.0]),
+}
 TUNED = ["--opt-kwargs", "fused=True", "--local-loss", "--gather-with-grad", "--ddp-static-graph"]
 
 

@@ -1,5 +1,10 @@
-"""Two ranks of one thread beside one, on the CPU, at 64 samples a rank. Exits non-zero if the target is missed."""
+"""Two ranks of one thread beside one, on the CPU, at 64 samples a rank. Exits non-zero if the target is missed.
 
+Two unconnected runs at once show what the machine gives: its cores may share a cache, or be one core's two threads.
+"""
+
+import dataclasses
+import shlex
 import sys
 import tempfile
 from pathlib import Path
@@ -19,8 +24,13 @@ def main() -> int:
             )
             for ranks in (1, 2)
         }
-        take_turns(sides, rounds=9)
-    one, two = (measured(name, side.step_seconds) for name, side in sides.items())
+        alone = sides["1 rank(s), a step"]
+        command = shlex.join(map(str, alone.command))
+        both = ["sh", "-c", f"(mkdir other && cd other && exec {command}) & exec {command}"]
+        sides["Two unconnected runs, a step"] = dataclasses.replace(alone, command=both, step_seconds=[])
+        take_turns(sides, rounds=15, steps=2)
+    one, two, unconnected = (measured(name, side.step_seconds) for name, side in sides.items())
+    measured("The unconnected runs' throughput over one's", [2 * one / unconnected], "x")
     return 0 if target("Throughput over one rank's", 2 * one / two, at_least=1.7) else 1
 
 

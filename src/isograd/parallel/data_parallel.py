@@ -5,9 +5,7 @@ from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeGuard, cast
 
-import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
@@ -15,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from isograd.comm.agreeing import highest
 from isograd.parallel.layout import Layout
+from isograd.parallel.summing import sum_bucket
 from isograd.timing import switch_to
 
 _SMALL_TABLE_ROWS = 512
@@ -64,7 +63,7 @@ class Replicated(DataParallel):
         # Buffers are constants, and syncing them would put a collective in every forward pass.
         options = {"forward_sync_buffers": False, "gradient_as_bucket_view": True, "find_unused_parameters": has_unused}
         super().__init__(DistributedDataParallel(module, init_sync=False, **options))  # type: ignore[arg-type]
-        self.module.register_comm_hook(None, _sum_bucket)
+        self.module.register_comm_hook({table.weight for table in self._tables}, sum_bucket)
 
     @contextmanager
     def accumulating(self, last: bool) -> Iterator[None]:
@@ -74,12 +73,6 @@ class Replicated(DataParallel):
 
 def _is_large_table(module: nn.Module) -> TypeGuard[nn.Embedding]:
     return isinstance(module, nn.Embedding) and module.num_embeddings > _SMALL_TABLE_ROWS
-
-
-def _sum_bucket(state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    if bucket.is_last():  # from here on, the backward pass only waits
-        switch_to("communication")
-    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda done: done.value()[0])
 
 
 class Sharded(DataParallel):
