@@ -1,11 +1,12 @@
 """Whole runs of all-MiniLM-L6-v2 on WordNet at batch 512, beside sentence-transformers' trainer and its cached loss.
 
-From the command to its exit, with dropout on, the same pairs, and the model saved.
+From the command to its exit, with dropout on, the same pairs, and the model saved. It is downloaded beforehand.
 Exits non-zero if the target is missed.
 """
 
 import argparse
 import json
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -60,6 +61,9 @@ def main() -> int:
     if args.peer:
         train_peer(Path(args.peer[0]), int(args.peer[1]))
         return 0
+    # Or else the side that goes first would fetch the files, and read the libraries from disk, for all.
+    fetching = f"from sentence_transformers import SentenceTransformer as load; load({MODEL!r})"
+    subprocess.run([sys.executable, "-c", fetching], check=True)
     with tempfile.TemporaryDirectory() as folder:
         write_pairs(file := Path(folder, "pairs.jsonl"), args.steps * BATCH)
         ours = [

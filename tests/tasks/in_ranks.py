@@ -5,6 +5,8 @@ import torch
 
 from isograd.engine import training
 from isograd.engine.verification import judge
+from isograd.models import linears
+from isograd.tasks.contrastive import encoders as encoders_module
 from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.ranks import run_ranks, this_process
 
@@ -13,8 +15,15 @@ def judge_configs(configs, device="cpu"):
     return {case: judge(config, this_process(device)) for case, config in configs.items()}
 
 
-def assert_plain_gradients(ranks, configs, device="cpu"):
-    verdicts = run_ranks(ranks, judge_configs, configs, device, timeout=600)[0]
+def judge_with_convolutions(configs, device):
+    """On any CPU, and for layers of any size."""
+    encoders_module.convolutions_are_quicker = lambda: True
+    linears._LEAST_ROWS = linears._LEAST_PRODUCTS = 1
+    return judge_configs(configs, device)
+
+
+def assert_plain_gradients(ranks, configs, device="cpu", judge_all=judge_configs):
+    verdicts = run_ranks(ranks, judge_all, configs, device, timeout=600)[0]
     print("largest difference:", max(verdict.comparison.entry_error for verdict in verdicts.values()))
     assert {case: verdict for case, verdict in verdicts.items() if not verdict.same} == {}
 

@@ -18,7 +18,13 @@ from isograd.tasks.contrastive.task import ContrastiveTask
 from tests.encoders import text_overrides
 from tests.ranks import run_ranks, slowly, this_process
 from tests.samples import build_task, exported_bytes, make_config, read_metrics, table_overrides
-from tests.tasks.in_ranks import assert_plain_gradients, judge_configs, passes_of, train_and_embed
+from tests.tasks.in_ranks import (
+    assert_plain_gradients,
+    judge_configs,
+    judge_with_convolutions,
+    passes_of,
+    train_and_embed,
+)
 
 IMAGE_TEXT = {
     "siglip": "model.path={root}/siglip loss=sigmoid data.max_length=9",
@@ -57,6 +63,17 @@ def test_every_loss_and_model_gives_the_plain_gradient_on_three_uneven_ranks(con
     configs = {case: config_of(case, f"parallelism={layout} train.micro_batch_size=3") for case in IMAGE_TEXT | TEXT}
     configs["an empty share"] = config_of("max, sigmoid, masked", f"parallelism={layout} train.batch_size=2")
     assert_plain_gradients(3, configs)
+
+
+def test_linear_layers_that_run_as_convolutions_give_the_plain_gradient(config_of):
+    layouts = {
+        "siglip": "parallelism=fsdp",
+        "clip, lora": "parallelism=fsdp train.activation_checkpointing=true",
+        "t5, matryoshka": "parallelism=ddp",
+        "mean, negatives": "parallelism.tp=2",
+    }
+    configs = {case: config_of(case, f"{layout} train.micro_batch_size=3") for case, layout in layouts.items()}
+    assert_plain_gradients(2, configs, judge_all=judge_with_convolutions)
 
 
 def test_exports_load_in_their_usual_tools_with_the_embeddings_that_training_saw(

@@ -21,6 +21,7 @@ from isograd.models.choosing import agree_on_blueprint
 from isograd.models.dropout import quicken_dropout
 from isograd.models.encoders import EncoderBlueprint
 from isograd.models.flops import flops_per_token
+from isograd.models.linears import convolutions_are_quicker, quicken_linears
 from isograd.models.patches import quicken_patches
 from isograd.models.plans import encoder_shape, plan_of
 from isograd.models.settings import has_dropout
@@ -59,6 +60,8 @@ class Encoders:
             if device.type == "cpu" and not config.train.compile:
                 quicken_dropout(tower)
                 quicken_patches(tower)
+                if not autocast and convolutions_are_quicker():
+                    quicken_linears(tower)
             plan = plan_of(tower.encoder, self.layout)
             self.tensor_styles |= plan.tensor_styles
             try:
