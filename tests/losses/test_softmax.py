@@ -99,12 +99,28 @@ def test_a_users_own_loop_under_stock_ddp_gets_the_true_gradient(members, counts
             assert_near(found, parameter.grad)
 
 
+@pytest.mark.parametrize("scale", [30.0, 31.0, 100.0, -100.0])  # the first is the last with small logits
 @pytest.mark.parametrize("agreement", [-30.0, 0.0, 1.2], ids=["opposed", "random", "confident"])
-def test_scale_100_is_stable_however_wrong_or_confident_the_model_is(agreement):
-    a, b = draw_pairs(50, agreement, dim=32)
-    plain = with_gradients(plain_loss, a, b, 100.0, dtype=torch.float64)
-    for found, expected in zip(with_gradients(softmax_contrastive, a, b, 100.0), plain, strict=True):
+def test_large_scales_are_stable_however_wrong_or_confident_the_model_is(agreement, scale):
+    a, b = draw_pairs(50, agreement * (1 if scale > 0 else -1), dim=32)
+    plain = with_gradients(plain_loss, a, b, scale, dtype=torch.float64)
+    for found, expected in zip(with_gradients(softmax_contrastive, a, b, scale), plain, strict=True):
         assert_near(found, expected, tolerance=3e-5)
+
+
+def check_with_one_ranks_rows_long():
+    a, b = draw_pairs(12, dim=4)
+    a[6:] *= 20
+    own = slice(6 * dist.get_rank(), 6 * dist.get_rank() + 6)
+    found = with_gradients(lambda x, y: softmax_contrastive(x, y, 10.0, grad_reduction="sum"), a[own], b[own])
+    plain = with_gradients(lambda x, y: plain_loss(x, y, 10.0), a, b, dtype=torch.float64)
+    assert_near(found[0], plain[0])
+    for grad, whole in zip(found[1:], plain[1:], strict=True):
+        assert_near(grad, whole[own], whole)
+
+
+def test_a_rank_with_small_logits_works_with_one_whose_powers_would_overflow():
+    run_ranks(2, check_with_one_ranks_rows_long)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

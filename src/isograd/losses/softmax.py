@@ -18,6 +18,8 @@ from isograd.losses.tiles import negative_logit_tiles, row_products
 _LOG_2 = math.log(2)
 # Smaller terms are far below rounding, and would become denormals, which are very slow on CPUs.
 _LOWEST_EXPONENT = -80.0
+# Up to here (a scale of 30, for unit vectors) powers of logits, and their quotients, are all normal floats.
+_LARGEST_SMALL_LOGIT = 44.0
 
 
 def softmax_contrastive(
@@ -60,7 +62,7 @@ class _Softmax:
     """
 
     positive: Tensor  # the pair's own logit
-    peak: Tensor  # the largest logit so far
+    peak: Tensor  # no logit so far is larger
     mass: Tensor  # the negatives' sum of 2 ** (logit - peak)
 
     def absorb(self, logits: Tensor, part: slice, dim: int, out: Tensor) -> None:
@@ -68,6 +70,15 @@ class _Softmax:
         added = _exponentiate(logits, peak.unsqueeze(dim), out).sum(dim)
         self.mass[part] = self.mass[part] * (self.peak[part] - peak).exp2() + added
         self.peak[part] = peak
+
+    def absorb_sums(self, sums: Tensor) -> None:
+        """In place of `absorb`, all negatives at once, as sums of 2 ** logit."""
+        self.peak = torch.maximum(self.peak, sums.log2())
+        self.mass = sums * self.inverse_peak_power()
+
+    def inverse_peak_power(self) -> Tensor:
+        """Only a column in which this rank has no logit can peak below the small ones, so any finite number serves."""
+        return self.peak.clamp(min=-_LARGEST_SMALL_LOGIT).neg_().exp2_()
 
     def merge_ranks(self, group: ProcessGroup | None) -> None:
         """Combine columns, of which each rank has seen only its own rows. Collective."""
@@ -89,6 +100,13 @@ def _exponentiate(logits: Tensor, peak: Tensor, out: Tensor) -> Tensor:
     return torch.sub(logits, peak, out=out).clamp_min_(_LOWEST_EXPONENT).exp2_()
 
 
+def _logits_are_small(a: Tensor, b: Tensor, scale: Tensor) -> bool:
+    """Then rows and columns can share one exponential, with no peak subtracted. Ranks need not agree."""
+    if not a.is_cpu or not len(a):  # a GPU would have to be waited for
+        return False
+    return bool(scale.abs() / _LOG_2 * a.norm(dim=1).max() * b.norm(dim=1).max() <= _LARGEST_SMALL_LOGIT)
+
+
 class _TiledSoftmax(torch.autograd.Function):
     """This rank's rows `a` [n, d] against everyone's `b` [N, d].
 
@@ -105,10 +123,20 @@ class _TiledSoftmax(torch.autograd.Function):
             lowest = b.new_full((len(b),), torch.finfo(b.dtype).min)
             by_column = _Softmax(b.new_zeros(len(b)), lowest, b.new_zeros(len(b)))
             by_column.positive[own] = by_column.peak[own] = positive
-            for tile in negative_logit_tiles(a, b, scale / _LOG_2, pairing):
-                if symmetric:
-                    by_column.absorb(tile.logits, tile.columns, dim=0, out=tile.scratch)
-                by_row.absorb(tile.logits, tile.rows, dim=1, out=tile.logits)
+            tiles, ctx.small = negative_logit_tiles(a, b, scale / _LOG_2, pairing), _logits_are_small(a, b, scale)
+            if ctx.small:
+                row_sums, column_sums = a.new_zeros(len(a)), b.new_zeros(len(b))
+                for tile in tiles:
+                    row_sums[tile.rows] += tile.logits.exp2_().sum(1)
+                    if symmetric:
+                        column_sums[tile.columns] += tile.logits.sum(0)
+                by_row.absorb_sums(row_sums)
+                by_column.absorb_sums(column_sums)
+            else:
+                for tile in tiles:
+                    if symmetric:
+                        by_column.absorb(tile.logits, tile.columns, dim=0, out=tile.scratch)
+                    by_row.absorb(tile.logits, tile.rows, dim=1, out=tile.logits)
 
         total = by_row.losses().sum()
         if world_size(group) > 1:
@@ -135,18 +163,27 @@ class _TiledSoftmax(torch.autograd.Function):
             column_weight = by_column.inverse_total()
             column_weight[pairing.pairs :] = 0
             positive_weight -= (by_column.mass * column_weight)[own]
+        if ctx.small:
+            row_weight *= by_row.inverse_peak_power()
+            if by_column is not None:
+                column_weight *= by_column.inverse_peak_power()
 
         with torch.autocast(a.device.type, enabled=False):
             # With G the loss's gradient for the logits, these become G @ b and G.T @ a.
             pull_a, pull_b = positive_weight[:, None] * b[own], torch.zeros_like(b)
             torch.mul(positive_weight[:, None], a, out=pull_b[own])
             for rows, columns, logits, scratch in negative_logit_tiles(a, b, scale / _LOG_2, pairing):
-                if by_column is not None:
-                    _exponentiate(logits, by_column.peak[columns], out=scratch)
-                weights = _exponentiate(logits, by_row.peak[rows, None], out=logits)
-                weights.mul_(row_weight[rows, None])
-                if by_column is not None:
-                    weights.addcmul_(scratch, column_weight[columns])
+                if ctx.small:
+                    shares = row_weight[rows, None]
+                    if by_column is not None:
+                        shares = torch.add(shares, column_weight[columns], out=scratch)
+                    weights = logits.exp2_().mul_(shares)
+                else:
+                    if by_column is not None:
+                        _exponentiate(logits, by_column.peak[columns], out=scratch)
+                    weights = _exponentiate(logits, by_row.peak[rows, None], out=logits).mul_(row_weight[rows, None])
+                    if by_column is not None:
+                        weights.addcmul_(scratch, column_weight[columns])
                 if wants_a or wants_scale:
                     pull_a[rows].addmm_(weights, b[columns])
                 if wants_b:
