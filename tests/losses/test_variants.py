@@ -60,8 +60,12 @@ def test_any_shares_give_the_one_process_loss_and_gradient(counts, negative_coun
     run_ranks(len(counts), check_against_plain, counts, negative_counts)
 
 
-def test_a_batch_of_one_label_has_no_loss_and_no_nan():
-    loss, *grads = with_gradients(lambda *x: softmax_contrastive(*x, ids=torch.zeros(7)), *draw_pairs(7), 20.0)
+@pytest.mark.parametrize("scale", [20.0, 100.0])
+def test_a_batch_of_one_label_has_no_loss_and_no_nan(scale):
+    def of_one_label(a, b, negatives, scale):
+        return softmax_contrastive(a, b, scale, negatives=negatives, ids=torch.zeros(7), negative_ids=torch.zeros(3))
+
+    loss, *grads = with_gradients(of_one_label, *draw_pairs(7), draw_pairs(3)[0], scale)
     assert all(value.abs().max() < 1e-12 for value in (loss, *grads))
 
 
