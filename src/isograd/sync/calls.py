@@ -36,6 +36,8 @@ def call(url: str, route: str, body: Any, timeout_s: float, api_key: str | None 
         )
         response = connection.getresponse()
         content = response.read(MAX_REPLY_BYTES)
+        if response.length and len(content) < MAX_REPLY_BYTES:  # a read with a limit is silent about an early end
+            raise ConnectionError("its reply broke off")
     except (OSError, http.client.HTTPException) as error:
         cause = f"not in {timeout_s:g} s" if isinstance(error, TimeoutError) else one_line(error)
         raise WorkerError(f"The worker at {url} does not answer {route}: {cause}.") from error
