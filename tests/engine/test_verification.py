@@ -33,13 +33,13 @@ def test_a_missing_gradient_is_a_difference():
 
 
 def verify_with_averaging(table):
-    summing = data_parallel._sum_bucket
+    summing = data_parallel.sum_bucket
 
     def averaging(state, bucket):
         bucket.buffer().div_(2)
         return summing(state, bucket)
 
-    data_parallel._sum_bucket = averaging
+    data_parallel.sum_bucket = averaging
     with pytest.raises(IsogradError, match="FAIL"):
         verify(make_config(*table_overrides(table)), this_process())
 

@@ -138,12 +138,14 @@ def large_reductions(table):
     with torch.profiler.profile(record_shapes=True) as profile:
         passes_of(task, steps=2)
     sizes = [torch.Size(event.input_shapes[0]).numel() for event in profile.events() if event.name == "gloo:all_reduce"]
-    return sum(size for size in sizes if size > 2 * 13), sum(p.numel() for p in task.named_parameters().values())
+    counts = {name: parameter.numel() for name, parameter in task.named_parameters().items()}
+    (tokens,) = (count for name, count in counts.items() if "token_embedding" in name)
+    return sum(size for size in sizes if size > 2 * 13), sum(counts.values()) - tokens, tokens
 
 
-def test_ddp_reduces_each_gradient_once_a_step(table):
-    for reduced, parameters in run_ranks(2, large_reductions, table):
-        assert reduced == 2 * (parameters - 1)  # the scale travels alone
+def test_ddp_reduces_each_gradient_once_a_step_and_only_a_part_of_the_token_table(table):
+    for reduced, others, tokens in run_ranks(2, large_reductions, table):
+        assert others < reduced / 2 < others + tokens / 2
 
 
 def first_gradient(table, *overrides):
