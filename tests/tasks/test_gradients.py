@@ -138,14 +138,17 @@ def large_reductions(table):
     with torch.profiler.profile(record_shapes=True) as profile:
         passes_of(task, steps=2)
     sizes = [torch.Size(event.input_shapes[0]).numel() for event in profile.events() if event.name == "gloo:all_reduce"]
-    counts = {name: parameter.numel() for name, parameter in task.named_parameters().items()}
-    (tokens,) = (count for name, count in counts.items() if "token_embedding" in name)
-    return sum(size for size in sizes if size > 2 * 13), sum(counts.values()) - tokens, tokens
+    (tokens,) = (parameter for name, parameter in task.named_parameters().items() if "token_embedding" in name)
+    parameters = sum(p.numel() for p in task.named_parameters().values())
+    return sum(size for size in sizes if size > 2 * 13), parameters, tokens.grad
 
 
-def test_ddp_reduces_each_gradient_once_a_step_and_only_a_part_of_the_token_table(table):
-    for reduced, others, tokens in run_ranks(2, large_reductions, table):
-        assert others < reduced / 2 < others + tokens / 2
+def test_ddp_reduces_each_gradient_once_a_step_and_only_the_used_rows_of_the_token_table(table):
+    for reduced, parameters, token_grad in run_ranks(2, large_reductions, table):
+        unused = token_grad[~token_grad.any(1)]  # the first step has all the words of the second
+        assert len(unused) > len(token_grad) / 2
+        # The scale travels alone, and a flag for each row says whether it is used.
+        assert reduced == 2 * (parameters - 1 - unused.numel() + len(token_grad))
 
 
 def first_gradient(table, *overrides):
